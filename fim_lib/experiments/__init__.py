@@ -1,0 +1,1 @@
+"""Sweeps, stored results, statistics, files, plot style and the report."""

@@ -1,0 +1,1 @@
+"""Section IV: the environment, the agents and their training."""

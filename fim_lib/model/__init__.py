@@ -1,0 +1,1 @@
+"""The system model of Sections II and III: pure, batched, differentiable torch."""

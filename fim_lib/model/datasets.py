@@ -1,0 +1,219 @@
+"""The datasets that users hold, their checks, and the way to tensors and back."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from fim_lib.model.memory import require_memory
+from fim_lib.model.physics import Allocation, Channels, Paths, make_paths
+from fim_lib.model.system import System
+
+Method = Callable[[System, xr.Dataset], xr.Dataset]
+Arrays = dict[str, np.ndarray]
+
+SECTORS = ["transmit", "reflect"]
+
+# Each variable's dimensions after `draw`, its unit and its type.
+SCHEMA: dict[str, tuple[tuple[str, ...], str, type]] = {
+    "direct_gain": (("user", "subcarrier", "path"), "1", complex),
+    "direct_azimuth": (("user", "path"), "rad", float),
+    "direct_elevation": (("user", "path"), "rad", float),
+    "bs_ris_gain": (("subcarrier", "element", "ris_path"), "1", complex),
+    "bs_ris_azimuth": (("element", "ris_path"), "rad", float),
+    "bs_ris_elevation": (("element", "ris_path"), "rad", float),
+    "ris_user": (("user", "subcarrier", "element"), "1", complex),
+    "direct": (("user", "subcarrier", "antenna"), "1", complex),
+    "bs_ris": (("subcarrier", "element", "antenna"), "1", complex),
+    "height": (("antenna",), "wavelengths", float),
+    "beam": (("user", "subcarrier", "antenna"), "√W", complex),
+    "assigned": (("user", "subcarrier"), "1", float),
+    "scattering": (("sector", "group", "row", "column"), "1", complex),
+    "energy_efficiency": ((), "bit/J/Hz", float),
+    "sum_rate": ((), "bit/s/Hz", float),
+    "total_power": ((), "W", float),
+    "feasible": ((), "1", bool),
+    "rate": (("user", "subcarrier"), "bit/s/Hz", float),
+    "sinr": (("user", "subcarrier"), "1", float),
+    "violation": (("constraint",), "1", float),
+}
+
+
+def make_dataset(system: System, arrays: Mapping[str, np.ndarray], **coords: Any) -> xr.Dataset:
+    """Label arrays that are in SCHEMA's order with their dimensions, units and system."""
+    variables = {
+        name: (("draw", *SCHEMA[name][0]), values, {"units": SCHEMA[name][1]})
+        for name, values in arrays.items()
+    }
+    return xr.Dataset(variables, coords, {"system": system.model_dump_json()})
+
+
+def draw_labels(channels: xr.Dataset) -> np.ndarray:
+    """The labels of the draws, or their positions if they have none."""
+    if "draw" in channels.variables:
+        return np.atleast_1d(channels.variables["draw"].values)
+    return np.arange(channels.sizes.get("draw", 1))
+
+
+def _require_dataset(value: object, what: str) -> None:
+    if not isinstance(value, xr.Dataset):
+        raise TypeError(f"{what} must be an xarray.Dataset, not {type(value).__name__}")
+
+
+def _read(system: System, dataset: xr.Dataset, name: str, what: str) -> np.ndarray:
+    """One variable, checked, in SCHEMA's order and type."""
+    if name not in dataset.variables:
+        raise ValueError(f"{what}: the variable {name!r} is missing")
+    variable, (dims, _, kind) = dataset.variables[name], SCHEMA[name]
+    dims = ("draw", *dims)
+    if "draw" not in dataset.dims:
+        variable = variable.set_dims(("draw", *variable.dims))
+    if set(variable.dims) != set(dims):
+        raise ValueError(f"{what}: {name} has dimensions {variable.dims}, but needs {dims}")
+    expected = {
+        "user": system.users,
+        "subcarrier": system.subcarriers,
+        "antenna": system.antennas,
+        "element": system.ris_elements,
+        "sector": 2,
+    }
+    for dim, size in variable.sizes.items():
+        if size != expected.get(str(dim), size or None):
+            needed = expected.get(str(dim), "at least 1")
+            raise ValueError(f"{what}: {name} has {size} along {dim!r}; the system needs {needed}")
+    values = variable.values.transpose(variable.get_axis_num(dims))
+    if not np.can_cast(values.dtype, kind, "same_kind"):
+        raise ValueError(f"{what}: {name} holds {values.dtype} values, but needs {kind.__name__}")
+    values = values.astype(kind, copy=False)
+    with np.errstate(all="ignore"):
+        if not np.isfinite(values.sum()):
+            raise ValueError(f"{what}: {name} holds NaN or infinite values")
+    return values
+
+
+def channel_arrays(system: System, channels: xr.Dataset) -> Arrays:
+    """The checked variables of `channels` that the system uses, with `draw` first."""
+    if not isinstance(system, System):
+        raise TypeError(f"system must be a fim_lib.System, not {type(system).__name__}")
+    _require_dataset(channels, "channels")
+    names = [] if system.ris == "none" else ["ris_user"]
+    for link in ["direct"] if system.ris == "none" else ["direct", "bs_ris"]:
+        if link not in channels.variables:
+            names += [f"{link}_gain", f"{link}_azimuth", f"{link}_elevation"]
+        elif f"{link}_gain" in channels.variables:
+            raise ValueError(f"channels: give {link} or {link}_gain, not both")
+        elif system.morphing_range_wavelengths > 0:
+            raise ValueError(
+                f"channels: {link} is a matrix without path angles, so the array cannot morph; "
+                "set morphing_range_wavelengths=0"
+            )
+        else:
+            names.append(link)
+    return {name: _read(system, channels, name, "channels") for name in names}
+
+
+def allocation_arrays(system: System, allocation: xr.Dataset, channels: xr.Dataset) -> Arrays:
+    """The checked variables of an allocation for `channels`, in the order of their draws."""
+    _require_dataset(allocation, "the allocation")
+    draws, given = draw_labels(channels), draw_labels(allocation)
+    if len(given) != len(draws):
+        raise ValueError(f"allocation: {len(given)} along 'draw'; the channels have {len(draws)}")
+    if "draw" in allocation.coords and "draw" in channels.coords and (given != draws).any():
+        if set(given) != set(draws):
+            raise ValueError("allocation: its 'draw' labels are not those of the channels")
+        allocation = allocation.sel(draw=draws)
+    if "sector" in allocation.indexes and list(allocation.indexes["sector"]) == SECTORS[::-1]:
+        allocation = allocation.sel(sector=SECTORS)
+    names = Allocation._fields[:3] if system.ris == "none" else Allocation._fields
+    arrays = {name: _read(system, allocation, name, "allocation") for name in names}
+    if arrays["assigned"].min() < 0:
+        raise ValueError("allocation: assigned holds negative values")
+    unused = np.broadcast_to(0j, (len(draws), 2, system.ris_elements, 1, 1))
+    _, _, groups, rows, columns = arrays.setdefault("scattering", unused).shape
+    if rows != columns or groups * rows != system.ris_elements:
+        raise ValueError(
+            f"allocation: scattering has {groups} blocks of {rows}×{columns}, "
+            f"which do not make up ris_elements={system.ris_elements}"
+        )
+    return arrays
+
+
+def to_tensor(values: np.ndarray, dtype: torch.dtype = torch.float64) -> Tensor:
+    """A real or complex copy of `values` at the precision of the real type `dtype`."""
+    tensor = torch.from_numpy(np.array(values, order="C"))
+    return tensor.to(dtype.to_complex() if tensor.is_complex() else dtype)
+
+
+def channels_from_arrays(
+    system: System,
+    arrays: Arrays,
+    draws: slice = slice(None),
+    convert: Callable[[np.ndarray], Tensor] = to_tensor,
+) -> Channels:
+    """Some draws of checked arrays as tensors, scaled to unit noise power."""
+    scale = system.noise_power_w**-0.5
+
+    def paths(link: str) -> Paths:
+        gain = convert(arrays[link if link in arrays else f"{link}_gain"][draws] * scale)
+        gain = gain if link == "direct" else gain.transpose(1, 2)
+        if link in arrays:  # A matrix is M paths that each leave from one antenna.
+            shape = (*gain.shape[:2], system.antennas)
+            one_each = torch.eye(system.antennas, dtype=gain.dtype).expand(*shape, -1)
+            return Paths(gain, one_each, gain.real.new_zeros(shape))
+        angles = (convert(arrays[f"{link}_{angle}"][draws]) for angle in ("azimuth", "elevation"))
+        return make_paths(system, gain, *angles)
+
+    direct = paths("direct")
+    if system.ris != "none":
+        return Channels(direct, paths("bs_ris"), convert(arrays["ris_user"][draws]))
+    count, elements, zero = len(direct.gain), system.ris_elements, direct.gain.new_zeros(())
+    absent = Paths(
+        zero.expand(count, elements, system.subcarriers, 1),
+        zero.expand(count, elements, 1, system.antennas),
+        zero.real.expand(count, elements, 1),
+    )
+    return Channels(direct, absent, zero.expand(*direct.gain.shape[:3], elements))
+
+
+def bytes_per_draw(system: System, arrays: Arrays) -> int:
+    """Roughly the working memory of scoring one draw in double precision."""
+    users, subcarriers, antennas = system.users, system.subcarriers, system.antennas
+    links = [name for name in ("direct", "direct_gain", "bs_ris", "bs_ris_gain") if name in arrays]
+    paths = sum(arrays[name][0].size for name in links) // subcarriers
+    rows = (users + system.ris_elements) * subcarriers * (antennas + users)
+    return 48 * (paths * (antennas + subcarriers) + rows + system.ris_elements * system.group_size)
+
+
+def channel_tensors(
+    system: System, channels: xr.Dataset, dtype: torch.dtype = torch.float64
+) -> Channels:
+    """A channel dataset as the tensors that `score` takes, with `draw` as the first axis."""
+    arrays = channel_arrays(system, channels)
+    draws = len(draw_labels(channels))
+    require_memory(draws * bytes_per_draw(system, arrays) / 3, f"{draws:,} draws as tensors")
+    return channels_from_arrays(system, arrays, convert=lambda values: to_tensor(values, dtype))
+
+
+def allocation_dataset(
+    system: System, channels: xr.Dataset, allocation: Allocation | Iterable[Allocation]
+) -> xr.Dataset:
+    """Tensors as an allocation for `channels`: all draws at once, or their chunks in order."""
+    draws = draw_labels(channels)
+    beams = system.users * system.subcarriers * system.antennas
+    size = 16 * len(draws) * (beams + 2 * system.ris_elements * system.group_size)
+    require_memory(size, f"an allocation for {len(draws):,} draws")
+    arrays: Arrays = {}
+    done = 0
+    for chunk in [allocation] if isinstance(allocation, Allocation) else allocation:
+        for name, tensor in chunk._asdict().items():
+            if name not in arrays:
+                kind = bool if name == "assigned" else SCHEMA[name][2]
+                arrays[name] = np.empty((len(draws), *tensor.shape[1:]), kind)
+            arrays[name][done : done + len(chunk.beam)] = tensor.numpy(force=True)
+        done += len(chunk.beam)
+    if done != len(draws):
+        raise ValueError(f"allocation: {done} along 'draw'; the channels have {len(draws)}")
+    return make_dataset(system, arrays, draw=draws, sector=SECTORS)

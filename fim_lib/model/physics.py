@@ -1,0 +1,130 @@
+"""From heights and scattering matrices to each user's channel row (Section II).
+
+Every function takes any leading batch axes, written `...`, and broadcasts over them. Sizes are
+U users, N subcarriers, M antennas, K elements in G groups of B, and P or L paths.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fim_lib.model.system import System
+
+
+class Paths(NamedTuple):
+    """The paths from the FIM to R receivers, which are users or RIS elements."""
+
+    gain: Tensor  # (..., R, N, P), amplitude over the noise amplitude
+    steering: Tensor  # (..., R, P, M), the steering vector of the flat array
+    slope: Tensor  # (..., R, P), radians of phase per wavelength of height
+
+
+class Channels(NamedTuple):
+    """Channels as tensors, scaled so that the noise power is 1."""
+
+    direct: Paths
+    bs_ris: Paths
+    ris_user: Tensor  # (..., U, N, K)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Channels":
+        """Apply `function` to every tensor, for example `lambda x: x[:, None]` to add an axis."""
+        direct, bs_ris = (Paths(*map(function, paths)) for paths in (self.direct, self.bs_ris))
+        return Channels(direct, bs_ris, function(self.ris_user))
+
+
+class Allocation(NamedTuple):
+    """The variables of problem (3)."""
+
+    height: Tensor  # (..., M), wavelengths
+    beam: Tensor  # (..., U, N, M), √W
+    assigned: Tensor  # (..., U, N), α as 0.0 or 1.0
+    scattering: Tensor  # (..., 2, G, B, B), the transmit and then the reflect sector
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, as a sum of outer products when the matrices are too small for BLAS."""
+    inner = left.shape[-1]
+    if inner > 4 or left.shape[-2] * right.shape[-1] > 64:
+        return left @ right
+    columns, rows = left.unsqueeze(-1).unbind(-2), right.unsqueeze(-3).unbind(-2)
+    total = columns[0] * rows[0]
+    for column, row in zip(columns[1:], rows[1:], strict=True):
+        total.addcmul_(column, row)
+    return total
+
+
+def squared(value: Tensor) -> Tensor:
+    """|value|² of a complex tensor, with a gradient at zero."""
+    value = value.conj() if value.is_conj() else value
+    return torch.addcmul(value.real * value.real, value.imag, value.imag)
+
+
+def phasor(phase: Tensor) -> Tensor:
+    """exp(j·phase)."""
+    return torch.complex(phase.cos(), phase.sin())
+
+
+def antenna_positions(system: System) -> tuple[Tensor, Tensor]:
+    """x and z of each antenna in wavelengths, both (M,); x runs fastest."""
+    index = torch.arange(system.antennas)
+    x, z = index % system.antennas_x, index // system.antennas_x
+    return x.double() * system.spacing_wavelengths, z.double() * system.spacing_wavelengths
+
+
+def make_paths(system: System, gain: Tensor, azimuth: Tensor, elevation: Tensor) -> Paths:
+    """Paths from gains (..., R, N, P) and the angles φ and θ in radians, both (..., R, P).
+
+    Antenna m has phase 2π(x_m sinθ cosφ + y_m sinθ sinφ + z_m cosθ). The part in x and z is fixed
+    here, and `steering_vector` adds the part in y.
+    """
+    x, z = (2 * math.pi * position.to(azimuth) for position in antenna_positions(system))
+    sine = elevation.sin()
+    phase = (sine * azimuth.cos())[..., None] * x + elevation.cos()[..., None] * z
+    return Paths(gain, phasor(phase), 2 * math.pi * sine * azimuth.sin())
+
+
+def steering_vector(paths: Paths, height: Tensor) -> Tensor:
+    """v(y, φ, θ) of every path, (..., R, P, M), at heights (..., M) in wavelengths."""
+    return paths.steering * phasor(paths.slope[..., None] * height[..., None, None, :])
+
+
+def array_response(paths: Paths, height: Tensor) -> Tensor:
+    """Σ_p γ_p v(y, φ_p, θ_p), (..., R, N, M): g for users, and H's columns for RIS elements."""
+    return product(paths.gain, steering_vector(paths, height))
+
+
+def user_sector(system: System, device: torch.device | None = None) -> Tensor:
+    """(U,): 0 for a user on the transmit side and 1 on the reflect side."""
+    return (torch.arange(system.users, device=device) >= system.users_transmit).long()
+
+
+def through_surface(system: System, ris_user: Tensor, scattering: Tensor) -> Tensor:
+    """(Φˢ)ᴴ h for every user and subcarrier, (..., U, N, K), s being the user's sector."""
+    blocks = scattering.index_select(-4, user_sector(system, scattering.device)).conj()
+    if blocks.shape[-1] == 1:
+        return ris_user * blocks[..., None, :, 0, 0]
+    grouped = ris_user.unflatten(-1, blocks.shape[-3:-1]).transpose(-3, -2)  # (..., U, G, N, B)
+    return product(grouped, blocks).transpose(-3, -2).flatten(-2)
+
+
+def combine(
+    system: System, direct: Tensor, bs_ris: Tensor, ris_user: Tensor, scattering: Tensor
+) -> Tensor:
+    """The rows hᴴ Φˢ Hᴴ + gᴴ of (1), (..., U, N, M), from g (..., U, N, M) and H (..., K, N, M)."""
+    if system.ris == "none":
+        return direct.conj()
+    weights = through_surface(system, ris_user, scattering)
+    cascaded = product(weights.transpose(-3, -2), bs_ris.transpose(-3, -2))
+    return (direct + cascaded.transpose(-3, -2)).conj()
+
+
+def channel_rows(system: System, channels: Channels, height: Tensor, scattering: Tensor) -> Tensor:
+    """Each user's channel row in (1) over the noise amplitude, (..., U, N, M)."""
+    direct = array_response(channels.direct, height)
+    if system.ris == "none":
+        return direct.conj()
+    bs_ris = array_response(channels.bs_ris, height)
+    return combine(system, direct, bs_ris, channels.ris_user, scattering)
