@@ -1,5 +1,6 @@
 """A FIM base station with a STAR-BD-RIS and NOMA: the model, its optimum and its agents."""
 
+from fim_lib.experiments.compare import compare
 from fim_lib.model.channels import draw_channels, estimate_channels
 from fim_lib.model.datasets import allocation_dataset, channel_tensors
 from fim_lib.model.evaluation import evaluate
@@ -12,6 +13,7 @@ __all__ = [
     "System",
     "allocation_dataset",
     "channel_tensors",
+    "compare",
     "draw_channels",
     "estimate_channels",
     "evaluate",
