@@ -7,6 +7,7 @@ from fim_lib.model.evaluation import evaluate
 from fim_lib.model.metrics import score
 from fim_lib.model.physics import Allocation
 from fim_lib.model.system import System
+from fim_lib.solvers.solve import solve
 
 __all__ = [
     "Allocation",
@@ -18,4 +19,5 @@ __all__ = [
     "estimate_channels",
     "evaluate",
     "score",
+    "solve",
 ]
