@@ -1,0 +1,79 @@
+"""From an agent's action, a vector in [-1, 1], to the variables of problem (3)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fim_lib.learning.settings import Training
+from fim_lib.model.physics import Allocation, squared
+from fim_lib.model.surface import diagonal_scattering, nearest_scattering, wiring
+from fim_lib.model.system import System
+from fim_lib.solvers.closed_form import closed_form, closed_form_obstacle
+
+Parts = dict[str, Tensor]
+
+
+def action_layout(system: System, actions: str) -> dict[str, int]:
+    """The parts of an action and their lengths. What the hardware cannot set has no entry."""
+    links, elements = system.users * system.subcarriers, system.ris_elements
+    layout = {"height": system.antennas} if system.morphing_range_wavelengths else {}
+    if system.ris != "none":
+        sectors = 2 if system.ris == "star" else 1
+        if actions == "as_printed" or system.group_size > 1:
+            layout["entries"] = sectors * elements * system.group_size * 2
+        else:
+            layout["phases"] = sectors * elements
+            layout |= {"split": elements} if sectors == 2 else {}
+    if actions != "surfaces":
+        layout |= {"beam": links * system.antennas * 2, "assigned": links}
+        layout |= {"power": links} if actions == "polar" else {}
+    elif obstacle := closed_form_obstacle(system):
+        raise ValueError(f"actions='surfaces' needs the closed form, which fails under {obstacle}")
+    elif not layout:
+        raise ValueError("actions='surfaces' has nothing to choose on a rigid array with no RIS")
+    return layout
+
+
+def _complex(pairs: Tensor, *shape: int) -> Tensor:
+    return torch.complex(*pairs.chunk(2, dim=-1)).unflatten(-1, shape)
+
+
+def decode_surfaces(system: System, training: Training, parts: Parts) -> tuple[Tensor, Tensor]:
+    """Heights (..., M) and scattering blocks (..., 2, G, B, B)."""
+    like = next(iter(parts.values()))
+    batch, elements, size = like.shape[:-1], system.ris_elements, system.group_size
+    if "height" in parts:
+        height = (parts["height"] + 1) * (system.morphing_range_wavelengths / 2)
+    else:
+        height = like.new_zeros(*batch, system.antennas)
+    if "phases" in parts:
+        phases = (parts["phases"] * math.pi).unflatten(-1, (-1, elements))
+        split = (parts["split"] + 1) * (math.pi / 4) if "split" in parts else phases[..., 0, :]
+        return height, diagonal_scattering(system, split, phases.expand(*batch, 2, elements))
+    if "entries" in parts:
+        blocks = _complex(parts["entries"], -1, system.groups, size, size)
+        blocks = blocks * wiring(system, size, like.device)
+        raw = training.actions == "as_printed"
+        return height, blocks if raw else nearest_scattering(system, blocks)
+    return height, like.new_zeros(*batch, 2, elements, 1, 1, dtype=like.dtype.to_complex())
+
+
+def decode_beams(
+    system: System, training: Training, parts: Parts, rows: Tensor, height: Tensor, blocks: Tensor
+) -> Allocation:
+    """Complete decoded surfaces with w and α; `rows` are the channel rows that they give."""
+    if training.actions == "surfaces":
+        return closed_form(system, rows, height, blocks)
+    links = system.users, system.subcarriers
+    beam = _complex(parts["beam"], *links, system.antennas)
+    wish = parts["assigned"].unflatten(-1, links)
+    if training.actions == "as_printed":
+        return Allocation(height, beam * training.action_amplifier, (wish > 0).to(wish), blocks)
+    top = wish.argsort(dim=-2, descending=True, stable=True)[..., : system.users_per_subcarrier, :]
+    assigned = torch.zeros_like(wish).scatter_(-2, top, 1.0) * (wish > 0)
+    # The top of the dB scale is an equal share of P_max, so a per-subcarrier budget always holds.
+    decades = (parts["power"].unflatten(-1, links) - 1) * (training.power_range_db / 20)
+    power = (decades * math.log(10)).exp() * (system.max_power_w / system.users_per_subcarrier)
+    scale = (power / squared(beam).sum(-1).clamp(min=1e-20)).sqrt() * assigned
+    return Allocation(height, beam * scale[..., None], assigned, blocks)

@@ -1,0 +1,103 @@
+"""The reward (4)–(5) and its adaptive inverse weights (6)–(7), printed and repaired."""
+
+import torch
+from torch import Tensor
+
+from fim_lib.learning.settings import Training
+from fim_lib.model.metrics import CONSTRAINTS, TOLERANCE, Metrics
+from fim_lib.model.physics import Allocation, squared
+from fim_lib.model.system import System
+
+# f₁ to f₅, and one more for a minimum rate, which the printed reward does not have.
+TERMS = ("energy_efficiency", "sic", "users_per_subcarrier", "power", "scattering", "min_rate")
+EPSILON = 1e-6
+
+
+def repaired_terms(metrics: Metrics) -> Tensor:
+    """(..., TERMS): EE, then log(1 + violation) of each constraint, which is 0 where it holds."""
+    failed = metrics.violation * (metrics.violation > TOLERANCE)
+    each = dict(zip(CONSTRAINTS, failed.unbind(-1), strict=True))
+    each["scattering"] = each["scattering"] + each["phase_bits"] + each["coupled_phases"]
+    hinges = torch.stack([each[name] for name in TERMS[1:]], -1).log1p()
+    return torch.cat([metrics.energy_efficiency[..., None], hinges], -1)
+
+
+def printed_terms(system: System, metrics: Metrics, allocation: Allocation) -> Tensor:
+    """(..., TERMS): f₁ to f₅ of (4) to the letter, and a zero."""
+    margin = metrics.cross_sinr - metrics.sinr.mT[..., None, :]
+    radiated = allocation.assigned * squared(allocation.beam).sum(-1)
+    surface = squared(allocation.scattering).sum((-4, -3, -2, -1)) - 2 * system.ris_elements
+    terms = [
+        metrics.energy_efficiency,
+        margin.sum((-3, -2, -1)),
+        (system.max_users_per_subcarrier - allocation.assigned.sum(-2)).sum(-1),
+        system.max_power_w - radiated.sum((-2, -1)),
+        surface.abs() * (system.ris != "none"),
+    ]
+    return torch.stack([*terms, torch.zeros_like(surface)], -1)
+
+
+def inverse_weights(mean: Tensor, included: Tensor) -> Tensor:
+    """(6): ν ∝ 1/(mean + ε) over the included terms on the last axis, and 0 for the others."""
+    inverse = included / (mean + EPSILON)
+    return inverse / inverse.sum(-1, keepdim=True).clamp(min=1e-300)
+
+
+class Reward:
+    """The running averages (7) of each run, and the rewards that follow from them."""
+
+    def __init__(
+        self, system: System, training: Training, runs: int, device: torch.device | str = "cpu"
+    ) -> None:
+        self.system, self.kind = system, training.reward
+        self.total = torch.zeros(runs, 1, len(TERMS), dtype=torch.float64, device=device)
+        self.count = torch.zeros_like(self.total)
+        self.fixed = torch.tensor(training.fixed_weights, dtype=torch.float64, device=device)
+
+    def clear(self, runs: Tensor | slice = slice(None)) -> None:
+        """Forget the averages of some runs."""
+        self.total[runs], self.count[runs] = 0, 0
+
+    def observe(self, metrics: Metrics, allocation: Allocation) -> tuple[Tensor, Tensor]:
+        """Take in steps with batch axes (run, step); return their terms and their rewards.
+
+        Each step is weighted by the averages up to and including itself, as in Algorithm 1.
+        """
+        if self.kind == "as_printed":
+            terms = printed_terms(self.system, metrics, allocation)
+            counted = torch.ones_like(terms)
+            counted[..., -1] = 0
+        else:
+            terms = repaired_terms(metrics)
+            counted = (terms > 0).to(terms)
+        total = self.total + terms.abs().double().cumsum(1)
+        count = self.count + counted.cumsum(1)
+        self.total.copy_(total[:, -1:])
+        self.count.copy_(count[:, -1:])
+        return terms, self._reward(terms, self._weights(total, count))
+
+    def weights(self) -> Tensor:
+        """The current weights, (run, 1, TERMS). In the repaired reward EE's is 1/(mean EE)."""
+        return self._weights(self.total, self.count)
+
+    def replayed(self, terms: Tensor, earned: Tensor) -> Tensor:
+        """The rewards of stored steps (run, step): reweighted, or as earned if as printed."""
+        return earned if self.kind == "as_printed" else self._reward(terms, self.weights())
+
+    def _weights(self, total: Tensor, count: Tensor) -> Tensor:
+        mean = total / count.clamp(min=1)
+        if self.kind == "as_printed":
+            return inverse_weights(mean, count > 0)
+        if self.kind == "aiw":
+            penalties = inverse_weights(mean[..., 1:], count[..., 1:] > 0)
+        else:
+            penalties = self.fixed.expand_as(mean[..., 1:])
+        return torch.cat([(count[..., :1] > 0) / (mean[..., :1] + EPSILON), penalties], -1)
+
+    def _reward(self, terms: Tensor, weights: Tensor) -> Tensor:
+        weighted = weights.to(terms) * terms
+        if self.kind == "as_printed":
+            # Every action decoding meets (3e) and (3f), so (5) always takes its first branch.
+            return weighted[..., :4].sum(-1) - weighted[..., 4]
+        feasible = (terms[..., 1:] == 0).all(-1)
+        return torch.where(feasible, weighted[..., 0], -weighted[..., 1:].sum(-1))

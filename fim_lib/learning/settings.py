@@ -1,0 +1,57 @@
+"""Every setting of a training run. docs/agents.md says which are Table I's and which are ours."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from fim_lib.model.settings import Settings
+from fim_lib.model.system import NonNegative, Positive
+
+Width = Annotated[int, Field(ge=1, le=65536)]
+
+
+class Training(Settings):
+    """What `train` takes besides the system, the seeds and the device."""
+
+    agent: Literal["sac", "meta_sac", "ddpg", "meta_ddpg"] = "meta_sac"
+    reward: Literal["aiw", "fixed", "as_printed"] = "aiw"
+    actions: Literal["polar", "surfaces", "as_printed"] = "polar"
+    protocol: Literal["fixed", "fresh"] = "fixed"
+
+    episodes: int = Field(8000, ge=1)
+    batch_size: int = Field(32, ge=2)
+    actor_learning_rate: Positive = 1e-4
+    critic_learning_rate: Positive = 1e-4
+    discount: float = Field(0.99, ge=0, lt=1)
+    soft_replacement: float = Field(0.01, gt=0, le=1)
+    replay_capacity: int = Field(1_000_000, ge=1)
+    action_amplifier: Positive = 10.0
+
+    steps_per_episode: int = Field(10, ge=1)
+    updates_per_episode: int = Field(10, ge=0)
+    hidden: tuple[Width, ...] = Field((64, 64), min_length=1)
+    meta_learning_rate: Positive = 1e-3
+    initial_temperature: Positive = 0.002
+    temperature_learning_rate: NonNegative = 1e-4
+    exploration_noise: NonNegative = 0.3  # DDPG's standard deviation, on actions in [-1, 1]
+    centring: bool = True
+    sac_target_actor: bool = False
+    power_range_db: Positive = 50.0
+    fixed_weights: tuple[NonNegative, ...] = Field((0.2,) * 5, min_length=5, max_length=5)
+
+    scores: int = Field(40, ge=1)  # how many times the noiseless policy is scored
+    score_draws: int = Field(100, ge=1)  # under the fresh protocol
+    change: Literal["none", "channel", "geometry"] = "none"  # half-way through the fixed protocol
+
+    @field_validator("hidden", mode="before")
+    @classmethod
+    def _one_width_means_two_layers(cls, value: Any) -> Any:
+        return (value, value) if isinstance(value, int | float | str) else value
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.replay_capacity < self.steps_per_episode:
+            raise ValueError("replay_capacity must hold at least steps_per_episode steps")
+        if self.change != "none" and self.protocol != "fixed":
+            raise ValueError(f"change={self.change!r} needs protocol='fixed'")
+        return self
