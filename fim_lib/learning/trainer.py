@@ -57,6 +57,17 @@ def bytes_per_run(system: System, training: Training) -> int:
     return 4 * (replay + networks + rows * (sum(sizes) + sum(training.hidden)) + logs)
 
 
+def seconds_per_run(system: System, training: Training) -> float:
+    """A rough cost on one core: (16) at a typical speed, plus the overhead of small tensors."""
+    environment = Environment(system, training)
+    sizes = environment.observation_size, environment.action_size
+    weights = parameter_count(actor_sizes(training, *sizes))
+    weights += parameter_count([sum(sizes), *training.hidden, 1]) * (1 + ("sac" in training.agent))
+    update = (1 + ("meta" in training.agent)) * (5e-4 + 1.8e-10 * weights * training.batch_size)
+    episode = training.updates_per_episode * update + training.steps_per_episode * 3e-4
+    return training.episodes * episode
+
+
 def _stack_steps(steps: Sequence[Any]) -> Any:
     """Named tuples of tensors (run, ...) as one of tensors (run, step, ...)."""
     return type(steps[0])(*(torch.stack(values, 1) for values in zip(*steps, strict=True)))

@@ -1,0 +1,120 @@
+"""The house style: IEEE widths, one look per method, and bands that say what they are.
+
+Importing this module applies the style.
+"""
+
+import zlib
+from typing import Any
+
+import matplotlib.pyplot as plt
+import seaborn as sns
+import xarray as xr
+from matplotlib.axes import Axes
+
+from fim_lib.experiments.statistics import interval
+
+COLUMN, PAGE = 3.5, 7.16  # inches
+
+# Okabe and Ito's colours. Each has its own dashes and marker, so that greyscale keeps them apart.
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#7F7F7F", "#000000"]
+DASHES = ["-", "--", "-.", ":", (0, (5, 1)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 1)), "-"]
+MARKERS = ["o", "s", "^", "D", "v", "P", "X", "*"]
+
+# The looks that stay the same in every figure, as indices into the lists above.
+FIXED = {
+    **dict.fromkeys(["AIW-Meta-SAC", "STAR", "star", "NOMA", "noma"], 0),
+    **dict.fromkeys(["Meta-DDPG", "OMA", "oma"], 1),
+    **dict.fromkeys(["D-RIS", "reflect", "SDMA", "sdma", "unfolded"], 2),
+    **dict.fromkeys(["no RIS", "none", "DDPG"], 3),
+    **dict.fromkeys(["SAC", "split"], 4),
+    "zero-forcing": 4,
+    "random surfaces": 5,
+    "random": 6,
+    "solver": 7,
+}
+
+LABELS = {
+    "feasible_energy_efficiency": "Feasible EE (bit/J/Hz)",
+    "energy_efficiency": "EE (bit/J/Hz)",
+    "score": "Noiseless feasible EE (bit/J/Hz)",
+    "sum_rate": "Sum rate (bit/s/Hz)",
+    "total_power": "Total power (W)",
+    "feasible": "Feasible share (0 to 1)",
+    "reward": "Reward (dimensionless)",
+    "gradient_ratio": "‖∇A‖/‖∇J‖ (dimensionless)",
+    "episode": "Training time (episodes)",
+    "scored_episode": "Training time (episodes)",
+}
+
+sns.set_theme(
+    context="paper",
+    style="ticks",
+    palette=COLOURS,
+    rc={
+        "figure.figsize": (COLUMN, 2.6),
+        "figure.constrained_layout.use": True,
+        "figure.dpi": 130,
+        "font.family": "DejaVu Sans",
+        "pdf.fonttype": 42,
+        "axes.grid": True,
+        "grid.color": "0.92",
+        "lines.linewidth": 1.2,
+        "lines.markersize": 3.5,
+        **dict.fromkeys(["font.size", "axes.labelsize", "axes.titlesize"], 8),
+        **dict.fromkeys(["xtick.labelsize", "ytick.labelsize"], 7),
+        **dict.fromkeys(["legend.fontsize", "legend.title_fontsize"], 7),
+    },
+)
+
+
+def panels(columns: int = 1, rows: int = 1, height: float = 2.6, **options: Any) -> Any:
+    """`plt.subplots` at one IEEE column's width, or the page's for several columns."""
+    width = COLUMN if columns == 1 else PAGE
+    return plt.subplots(rows, columns, figsize=(width, height * rows), **options)
+
+
+def looks(labels: Any) -> dict[Any, dict[str, Any]]:
+    """For each label, its `color`, `linestyle` and `marker`. Known methods keep their own."""
+    labels = list(getattr(labels, "values", labels) if not isinstance(labels, dict) else labels)
+    chosen: dict[Any, int] = {}
+    for label in labels:
+        if label in FIXED and FIXED[label] not in chosen.values():
+            chosen[label] = FIXED[label]
+    for label in labels:
+        free = [index for index in range(len(COLOURS)) if index not in chosen.values()]
+        chosen.setdefault(label, free[0] if free else zlib.crc32(str(label).encode()) % 8)
+    return {
+        label: {"color": COLOURS[i], "linestyle": DASHES[i], "marker": MARKERS[i]}
+        for label in labels
+        for i in [chosen[label]]
+    }
+
+
+def palette(labels: Any) -> dict[Any, str]:
+    """The colours of `looks`, for seaborn's `palette=`."""
+    return {label: look["color"] for label, look in looks(labels).items()}
+
+
+def curves(axes: Axes, values: xr.DataArray, x: str, hue: str, over: str = "draw") -> None:
+    """One line per `hue`: the mean over seeds or draws, in its 95% bootstrap band."""
+    band = interval(values, over)
+    for label, look in looks(values[hue]).items():
+        one = band.sel({hue: label}).dropna(x, how="all")
+        look = look if one.sizes[x] <= 15 else look | {"marker": None}
+        line = one["mean"].to_series()
+        sns.lineplot(x=line.index, y=line.values, label=str(label), ax=axes, **look)
+        axes.fill_between(one[x], one["low"], one["high"], color=look["color"], alpha=0.15, lw=0)
+    axes.set(xlabel=LABELS.get(x, x), ylabel=LABELS.get(str(values.name), values.name))
+
+
+def optimum_lines(axes: Axes, optimum: xr.DataArray, hue: str | None = None) -> None:
+    """The solver's mean over seeds as a level line; one per `hue` where the systems differ."""
+    means = optimum.mean("seed")
+    shared = hue is None or float(means.max() - means.min()) < 1e-9
+    axes.plot([], [], color="black", lw=0.7, label="optimum")
+    if shared:
+        axes.axhline(float(means.mean()), color="black", lw=0.7)
+    else:
+        for label, look in reversed(looks(means[hue]).items()):
+            axes.axhline(float(means.sel({hue: label})), color=look["color"], lw=0.7)
+    axes.legend()

@@ -1,0 +1,95 @@
+"""A profile: one YAML file in params/ that sizes every notebook."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import Field, ValidationError, field_validator
+
+from fim_lib.learning.settings import Training
+from fim_lib.learning.training import check_seeds
+from fim_lib.model.settings import Settings, refuse_unknown
+from fim_lib.model.system import System
+
+
+class Profile(Settings):
+    """The contents of params/<name>.yaml."""
+
+    system: System = System()
+    training: Training = Training()
+    ablation_episodes: int = Field(3000, ge=2)
+    seeds: tuple[int, ...] = (0, 1, 2)
+    draws: int = Field(100, ge=2)  # per point of a solver's curve
+    cost: str = "not measured"  # of computing everything; shown before the work starts
+    notebooks: dict[str, dict[str, Any]] = {}  # further parameters, by notebook name
+
+    @field_validator("seeds")
+    @classmethod
+    def _different_seeds(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(check_seeds(seeds))
+
+    @field_validator("system", "training", mode="before")
+    @classmethod
+    def _any_letter_case(cls, section: Any) -> Any:
+        if not isinstance(section, dict):
+            return {} if section is None else section
+        return {name: v.lower() if isinstance(v, str) else v for name, v in section.items()}
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML as people mean it: 1e-4 is a number, 010 is ten, keys have no case and no twins."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            key.value = str(key.value).lower()
+            if key.value in seen:
+                raise ValueError(
+                    f"line {key.start_mark.line + 1} gives {key.value!r} a second time"
+                )
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _number(loader: _Loader, node: Any) -> Any:
+    if ":" in node.value:  # YAML would read 1:30 in base 60.
+        return node.value
+    value = loader.construct_yaml_float(node)
+    return int(value) if value.is_integer() and "." not in node.value else value
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"),
+    list("-+.0123456789"),
+)
+_Loader.add_constructor("tag:yaml.org,2002:float", _number)
+_Loader.add_constructor("tag:yaml.org,2002:int", _number)
+
+
+def find_profile(profile: str | Path) -> Path:
+    """The file of a profile, given as a path or as a name in the nearest params/ folder."""
+    if Path(profile).suffix.lower() in (".yaml", ".yml"):
+        return Path(profile).resolve()
+    for folder in [Path.cwd(), *Path.cwd().parents, Path(__file__).parents[2]]:
+        if names := sorted(path.stem for path in folder.glob("params/*.yaml")):
+            refuse_unknown([str(profile)], names, "profile")
+            return folder / "params" / f"{profile}.yaml"
+    raise FileNotFoundError(f"no params/{profile}.yaml here or above: give the path of a YAML file")
+
+
+def read_profile(path: Path) -> Profile:
+    """Read and check a profile. Every error names the file and the key."""
+    try:
+        return Profile.model_validate(yaml.load(path.read_bytes(), _Loader) or {})
+    except ValidationError as error:
+        faults = [
+            f"{'.'.join(map(str, fault['loc'])) or 'top level'}: "
+            + fault["msg"].removeprefix("Value error, ")
+            + ("" if isinstance(fault["input"], dict) else f" (got {fault['input']!r})")
+            for fault in error.errors()
+        ]
+        raise ValueError(f"{path}: {'; '.join(faults)}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
