@@ -60,17 +60,19 @@ def decoded_after(rows: Tensor) -> Tensor:
 
 
 def stream_sinr(
-    system: System, rows: Tensor, beam: Tensor, assigned: Tensor
+    system: System, rows: Tensor, beam: Tensor, assigned: Tensor, after: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Γ(u→i), stream u's SINR at receiver i, and whether (3b) applies; (..., N, U, U) at [i, u].
 
     Under "noma" a stream meets the streams decoded after it, and `sic_residual` of the earlier
-    ones. Otherwise it meets all the others, as in (1).
+    ones. Otherwise it meets all the others, as in (1). `after` replaces `decoded_after(rows)`.
     """
     amplitude = product(rows.transpose(-3, -2), beam.movedim(-3, -1))
     received = squared(amplitude) * assigned.mT[..., None, :]
     others = ~torch.eye(rows.shape[-3], dtype=torch.bool, device=rows.device)
-    pairs = decoded_after(rows) if system.access == "noma" else others
+    pairs = others
+    if system.access == "noma":
+        pairs = decoded_after(rows) if after is None else after
     heard = pairs.to(received)
     if system.access == "noma" and system.sic_residual:
         heard = heard + system.sic_residual * heard.mT
