@@ -1,6 +1,7 @@
 """The multi-start search over heights and surface, where the closed form gives α and w."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,14 +11,22 @@ from fim_lib.model.physics import Channels
 from fim_lib.model.system import System
 from fim_lib.solvers import sweeps
 
-ROUNDS = ((48, 2), (12, 3), (4, 4), (1, 8))
+# How many starts take each sweep: first from random surfaces, then from changes to the best one.
+EXPLORE = (56, 56, 24, 12, 6, 3, 2)
+EXCHANGE = (10, 8, 4, 2, 1, 1, 1, 1, 1)
+SPREAD = 0.8
+PM = 0.0
+TIE = 1e-11  # Values this close are equal, so that rounding decides nothing.
 
 
-class Surfaces(NamedTuple):
-    """Candidates for each draw."""
+class Point(NamedTuple):
+    """Where each start stands, and which users its next move is for."""
 
     height: Tensor  # (D, S, M)
     scattering: Tensor  # (D, S, 2, G, B, B)
+    user: Tensor  # (D, S, N)
+    weight: Tensor  # (D, S, N), ω
+    value: Tensor  # (D, S), EE; −1 before it is known
 
 
 def pick(values: Tensor, index: Tensor) -> Tensor:
@@ -26,9 +35,31 @@ def pick(values: Tensor, index: Tensor) -> Tensor:
 
 
 def leaders(value: Tensor, count: int) -> Tensor:
-    """The `count` best starts of each draw, best first. Rounding does not decide a tie."""
-    handicap = 1e-11 * value.abs() * torch.arange(value.shape[1])
+    """The `count` best starts of each draw, best first; the earlier one wins a tie."""
+    handicap = TIE * value.abs() * torch.arange(value.shape[1])
     return (value - handicap).argsort(dim=1, descending=True, stable=True)[:, :count]
+
+
+def traits(user: Tensor, height: Tensor) -> Tensor:
+    """What tells one hill from another: the users, and the heights to half a wavelength."""
+    return torch.cat([user, (2 * height + 0.49).long()], dim=-1)
+
+
+def scaled(sizes: Sequence[int], effort: float) -> list[int]:
+    """A plan of how many starts take each sweep, at `effort`."""
+    return [math.ceil(size * effort) for size in sizes]
+
+
+def distinct_leaders(value: Tensor, traits: Tensor, count: int) -> Tensor:
+    """`leaders`, but a start comes last if a better one has the same integer `traits` (D, S, X)."""
+    order = leaders(value, value.shape[1])
+    if not 1 < count < value.shape[1]:
+        return order[:, :count]
+    code = torch.randint(2**40, traits.shape[-1:], generator=torch.Generator().manual_seed(0))
+    kind = (traits * code).sum(-1).gather(1, order)
+    kind, place = kind.sort(dim=1, stable=True)
+    place[:, 1:] += value.shape[1] * (kind[:, 1:] == kind[:, :-1])
+    return order.gather(1, place.sort(dim=1).values[:, :count] % value.shape[1])
 
 
 def choose(condition: Tensor, this: Tensor, other: Tensor) -> Tensor:
@@ -36,71 +67,94 @@ def choose(condition: Tensor, this: Tensor, other: Tensor) -> Tensor:
     return torch.where(condition[(..., *[None] * (this.ndim - condition.ndim))], this, other)
 
 
-def random_starts(system: System, draws: int, starts: int, generator: torch.Generator) -> Surfaces:
-    """Feasible random starts, the same for every draw. The first is a flat array."""
-    height = torch.rand(starts, system.antennas, generator=generator, dtype=torch.float64)
-    height[0] = 0
-    shape = (starts, 2, system.groups, system.group_size, system.group_size)
-    blocks = sweeps.align(system, torch.randn(shape, generator=generator, dtype=torch.complex128))
-    height = height * system.morphing_range_wavelengths
-    return Surfaces(height.expand(draws, -1, -1), blocks.expand(draws, *shape))
+def random_scattering(system: System, starts: int, generator: torch.Generator) -> Tensor:
+    """Feasible random surfaces, (1, S, 2, G, B, B)."""
+    shape = (1, starts, 2, system.groups, system.group_size, system.group_size)
+    return sweeps.align(system, torch.randn(shape, generator=generator, dtype=torch.complex128))
+
+
+def start_at(
+    system: System, height: Tensor, scattering: Tensor, gain: Tensor, favour: Tensor
+) -> Point:
+    """Starts that give each subcarrier to the user with the largest `gain` times `favour`."""
+    user = (gain * favour).max(2).indices
+    value, weight = sweeps.gain_weights(system, sweeps.of_user(gain[..., None], user)[..., 0], height)
+    height, scattering = (x.expand(*value.shape, *x.shape[2:]) for x in (height, scattering))
+    return Point(height, scattering, user, weight, torch.full_like(value, -1))
 
 
 def climb(
-    system: System,
-    channels: Channels,
-    grid: sweeps.Grid,
-    start: Surfaces,
-    count: int,
-    favour: Tensor | None = None,
-) -> tuple[Surfaces, Tensor]:
-    """`count` sweeps from each start: the best point that each met, and its EE (D, S)."""
-    height, scattering = best = start
-    record = last = torch.full(height.shape[:2], -math.inf, dtype=height.dtype)
-    step = torch.ones_like(record)
-    for sweep in range(count + 1):
-        links = sweeps.links_at(system, channels, height, scattering)
-        if favour is not None and sweep == 0:
-            user = (links.gain * favour).argmax(2)
-            gain = links.gain.gather(2, user[:, :, None])[:, :, 0]
-        else:
-            gain, user = links.gain.max(2)
-        value, weight = sweeps.gain_weights(system, gain, height)
-        better = value > record * (1 + 1e-12)
-        best = Surfaces(choose(better, height, best[0]), choose(better, scattering, best[1]))
-        record = torch.where(better, value, record)
-        if sweep == count:
-            break
-        if sweep:
-            step = torch.where(value >= last * (1 - 1e-12), (step * 1.3).clamp(max=1.6), step / 2)
-        last = value
-        if system.ris != "none":
-            gradient = sweeps.surface_gradient(system, channels, links, user, weight)
-            target = sweeps.align(system, gradient + 1e-6 * scattering)
-            stride = step[..., None, None, None, None]
-            scattering = (
-                sweeps.align(system, scattering + stride * (target - scattering))
-                if sweep
-                else target
-            )
+    system: System, channels: Channels, grid: sweeps.Grid, point: Point, sizes: Sequence[int]
+) -> Point:
+    """Sweep from each start, keeping the best `sizes` in turn. Returns the best point met, S = 1.
+
+    A start's stride grows while its EE rises, and is halved when it overshoots.
+    """
+    best = Point(*(part[:, :1] for part in point))
+    stride = torch.ones_like(point.value)
+    for keep in [*sizes[1:], 0]:
+        height, scattering, user, weight, last = point
         if system.morphing_range_wavelengths:
             scores = sweeps.height_scores(system, channels, grid, scattering, user, weight)
-            peak = sweeps.peak_heights(system, grid, scores)
-            height = height + step.clamp(max=1)[..., None] * (peak - height)
-    return best, record
+            peak = sweeps.best_heights(system, grid, scores)
+            height = torch.lerp(height, peak, stride.clamp(max=1)[..., None])
+        links = sweeps.links_at(system, channels, height, scattering)
+        gain, user = links.gain.max(2)
+        value, weight = sweeps.gain_weights(system, sweeps.laid_out(system, gain), height)
+        point = Point(height, scattering, user, weight, value)
+
+        order = distinct_leaders(value, traits(user, height), max(keep, 1))
+        top = [pick(part, order[:, :1]) for part in point]
+        better = top[-1] > best.value * (1 + TIE)
+        best = Point(*(choose(better, new, old) for new, old in zip(top, best, strict=True)))
+        if not keep:
+            break
+        grown = torch.where(last < 0, 1.0, (1.3 * stride).clamp(max=1.6))
+        stride = pick(torch.where(value >= last * (1 - TIE), grown, stride / 2), order)
+        point = Point(*(pick(part, order) for part in point))
+        if system.ris != "none":
+            gradient = pick(sweeps.surface_gradient(system, channels, links, user, weight), order)
+            moved = sweeps.move_surface(system, point.scattering, gradient, stride)
+            point = point._replace(scattering=moved)
+    return best
 
 
-def search(system: System, channels: Channels, effort: float) -> Surfaces:
+def exchanges(
+    system: System, channels: Channels, best: Point, starts: int, generator: torch.Generator
+) -> Point:
+    """Starts near `best`. All but the first hand one subcarrier to a user who nearly won it."""
+    links = sweeps.links_at(system, channels, best.height, best.scattering)
+    closeness = (links.gain / links.gain.amax(2, keepdim=True)).flatten(1)
+    handed = leaders(torch.where(closeness < 1, closeness, 0.0), starts - 1)
+    handed = handed[:, torch.arange(starts - 1) % max(1, handed.shape[1]), None]
+    favour = closeness.new_ones(len(handed), starts, closeness.shape[1])
+    favour[:, 1:].scatter_(2, handed, 1e30)
+    favour = favour.unflatten(2, links.gain.shape[2:])
+    point = start_at(system, best.height, best.scattering, links.gain, favour)
+    if system.ris == "none":
+        return point
+    gradient = sweeps.surface_gradient(system, channels, links, point.user, point.weight)
+    moved = sweeps.move_surface(system, point.scattering, gradient, torch.ones_like(point.value))
+    redrawn = torch.rand(starts, 1, system.groups, 1, 1, generator=generator) < PM
+    redrawn[0] = False
+    fresh = random_scattering(system, starts, generator)
+    return point._replace(scattering=torch.where(redrawn, fresh, moved))
+
+
+def search(system: System, channels: Channels, effort: float) -> Point:
     """The best heights and surface found for each draw, with S = 1."""
     grid = sweeps.make_grid(system, channels, sweeps.grid_size(system))
     generator = torch.Generator().manual_seed(0)
-    starts = math.ceil(ROUNDS[0][0] * effort)
-    found = random_starts(system, len(channels.ris_user), starts, generator)
-    shape = (starts, system.users, system.subcarriers)
-    favour = (0.7 * torch.randn(shape, generator=generator, dtype=torch.float64)).exp()
-    found, value = climb(system, channels, grid, found, ROUNDS[0][1], favour)
-    for keep, count in ROUNDS[1:]:
-        index = leaders(value, math.ceil(keep * effort))
-        found = Surfaces(*(pick(part, index) for part in found))
-        found, value = climb(system, channels, grid, found, count)
-    return Surfaces(*(pick(part, leaders(value, 1)) for part in found))
+    explore, exchange = scaled(EXPLORE, effort), scaled(EXCHANGE, effort)
+
+    gain = sweeps.mean_gain(system, channels)
+    shape = (explore[0], system.users, system.subcarriers)
+    favour = (SPREAD * torch.randn(shape, generator=generator, dtype=gain.dtype)).exp()
+    flat = gain.new_zeros(1, 1, system.antennas)
+    point = start_at(system, flat, random_scattering(system, explore[0], generator), gain, favour)
+    first = climb(system, channels, grid, point, explore)
+
+    point = exchanges(system, channels, first, exchange[0], generator)
+    second = climb(system, channels, grid, point, exchange)
+    better = second.value > first.value
+    return Point(*(choose(better, new, old) for new, old in zip(second, first, strict=True)))

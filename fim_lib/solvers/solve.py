@@ -11,7 +11,8 @@ from fim_lib.model.channels import estimate_channels
 from fim_lib.model.memory import chunks
 from fim_lib.model.physics import Allocation, Channels, channel_rows
 from fim_lib.model.system import System
-from fim_lib.solvers import search
+from fim_lib.solvers import search, sweeps
+from fim_lib.solvers.general import general
 from fim_lib.solvers.closed_form import closed_form, closed_form_obstacle
 
 
@@ -35,14 +36,15 @@ def decide(
 
 def solve(system: System, channels: xr.Dataset, effort: float = 1.0) -> xr.Dataset:
     """The allocation of highest energy efficiency that a deterministic search finds."""
-    if obstacle := closed_form_obstacle(system):
-        raise NotImplementedError(obstacle)
 
     def rule(tensors: Channels, _: slice) -> Allocation:
-        found = search.search(system, tensors.map(lambda x: x[:, None]), effort)
-        height, scattering = (part[:, 0] for part in found)
+        tensors = tensors.map(lambda values: sweeps.laid_out(system, values[:, None]))
+        height, scattering, *_ = search.search(system, tensors, effort)
         rows = channel_rows(system, tensors, height, scattering)
-        return closed_form(system, rows, height, scattering)
+        best = closed_form(system, rows, height, scattering)
+        if closed_form_obstacle(system):
+            best = general(system, tensors, best, effort)
+        return Allocation(*(part[:, 0] for part in best))
 
     with torch.no_grad():
-        return decide(system, channels, rule, math.ceil(48 * effort))
+        return decide(system, channels, rule, math.ceil(40 * effort))

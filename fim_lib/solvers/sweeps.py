@@ -5,6 +5,7 @@ n. Tensors have two leading axes, D draws and S starts; the channels have 1 in p
 """
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -20,11 +21,10 @@ GRID_POINTS_PER_WAVELENGTH = 8
 
 
 class Grid(NamedTuple):
-    """The channels with every antenna at each of Q heights."""
+    """The channels with every antenna at each of Q heights, as one real matrix per subcarrier."""
 
     heights: Tensor  # (Q,)
-    direct: Tensor  # (D, N, U, Q·M)
-    bs_ris: Tensor  # (D, N, K, Q·M)
+    table: Tensor  # (D, N, U + 2K, Q·M·2): g for each user, then H and jH for each element
 
 
 class Links(NamedTuple):
@@ -41,24 +41,43 @@ def grid_size(system: System, per_wavelength: int = GRID_POINTS_PER_WAVELENGTH) 
     return max(3, 1 + math.ceil(span * per_wavelength)) if span else 1
 
 
+def laid_out(system: System, values: Tensor) -> Tensor:
+    """`values` with the starts adjacent in memory, if the matrices are too small to vectorise."""
+    if max(system.users, system.antennas, system.ris_elements) > 4:
+        return values
+    return values.movedim((0, 1), (-2, -1)).contiguous().movedim((-2, -1), (0, 1))
+
+
 def make_grid(system: System, channels: Channels, size: int) -> Grid:
     """Tabulate the channels on `size` evenly spaced heights."""
-    like = channels.direct.slope
-    heights = torch.linspace(0, system.morphing_range_wavelengths, size).to(like)
-    heights = heights.clamp(max=system.morphing_range_wavelengths)
-
-    def table(paths: physics.Paths) -> Tensor:
-        return physics.array_response(paths, heights[:, None]).permute(0, 3, 2, 1, 4).flatten(-2)
-
-    return Grid(heights, table(channels.direct), table(channels.bs_ris))
+    heights = torch.linspace(0, system.morphing_range_wavelengths, size, dtype=torch.float64)
+    parts = [physics.array_response(channels.direct, heights[:, None])]
+    if system.ris != "none":
+        bs_ris = physics.array_response(channels.bs_ris, heights[:, None])
+        parts.append(torch.stack([bs_ris, 1j * bs_ris], dim=3).flatten(2, 3))
+    table = torch.cat([part.permute(0, 3, 2, 1, 4) for part in parts], dim=2)
+    return Grid(heights, torch.view_as_real(table).flatten(-3))
 
 
 def links_at(system: System, channels: Channels, height: Tensor, scattering: Tensor) -> Links:
     """The rows of (1), with the BS–RIS channel that the surface's gradient needs."""
+    height, scattering = laid_out(system, height), laid_out(system, scattering)
     direct = physics.array_response(channels.direct, height)
     bs_ris = direct if system.ris == "none" else physics.array_response(channels.bs_ris, height)
     rows = physics.combine(system, direct, bs_ris, channels.ris_user, scattering)
-    return Links(rows, bs_ris, squared(rows).sum(-1))
+    power = squared(rows)  # `sum` would lose the layout.
+    gain = reduce(torch.add, power.unbind(-1)) if system.antennas <= 4 else power.sum(-1)
+    return Links(rows, bs_ris, gain)
+
+
+def mean_gain(system: System, channels: Channels) -> Tensor:
+    """Each link's gain (D, 1, U, N) if its paths add in power, with the surface wholly on its side."""
+
+    def power(paths: physics.Paths) -> Tensor:
+        return (squared(paths.gain) * squared(paths.steering).sum(-1)[..., None, :]).sum(-1)
+
+    cascaded = squared(channels.ris_user) * power(channels.bs_ris).mT[:, :, None]
+    return power(channels.direct) + cascaded.sum(-1)
 
 
 def of_user(values: Tensor, user: Tensor) -> Tensor:
@@ -94,42 +113,49 @@ def align(system: System, blocks: Tensor) -> Tensor:
 def surface_gradient(
     system: System, channels: Channels, links: Links, user: Tensor, weight: Tensor
 ) -> Tensor:
-    """The weighted gain's gradient in Φ, (D, S, 2, G, B, B), scaled to a largest entry of 1."""
-    rows = of_user(links.rows, user) * weight[..., None]
-    towards = (links.bs_ris * rows[:, :, None]).sum(-1)  # (D, S, K, N)
-    side = physics.user_sector(system, user.device)[user][:, :, None, None]
-    leaving = of_user(channels.ris_user, user).mT[:, :, None]
-    leaving = leaving * (side == torch.arange(2, device=user.device)[:, None, None])
+    """The weighted gain's gradient in Φ, (D, S, 2, G, B, B)."""
+    rows = laid_out(system, of_user(links.rows, user) * weight[..., None])
+    towards = physics.product(links.bs_ris.transpose(2, 3), rows[..., None])  # (D, S, N, K, 1)
+    on_side = physics.user_sector(system)[user][..., None] == torch.arange(2)
+    leaving = laid_out(system, of_user(channels.ris_user, user))[:, :, :, None]
+    leaving = leaving * laid_out(system, on_side.to(rows))[..., None]  # (D, S, N, 2, K)
     blocks = (system.groups, system.group_size)
-    gradient = physics.product(
-        leaving.unflatten(3, blocks), towards.unflatten(2, blocks).mT[:, :, None]
+    return physics.product(
+        leaving.unflatten(-1, blocks).movedim(2, -1),
+        towards[..., None, :, 0].unflatten(-1, blocks).movedim(2, -2),
     )
-    largest = torch.view_as_real(gradient).abs().amax((2, 3, 4, 5, 6))
-    return (
-        gradient / largest.clamp(min=torch.finfo(largest.dtype).tiny)[..., None, None, None, None]
-    )
+
+
+def move_surface(system: System, scattering: Tensor, gradient: Tensor, stride: Tensor) -> Tensor:
+    """Go `stride` (D, S) times the way to the feasible Φ that is best aligned with `gradient`."""
+    target = align(system, gradient + 1e-10 * scattering)  # What has no gradient stays.
+    if (stride == 1).all():
+        return target
+    return align(system, scattering + stride[..., None, None, None, None] * (target - scattering))
 
 
 def height_scores(
     system: System, channels: Channels, grid: Grid, scattering: Tensor, user: Tensor, weight: Tensor
 ) -> Tensor:
-    """Each antenna's part of the weighted gain less its cost of morphing, (D, S, M, Q)."""
-    index = user.mT[..., None].expand(-1, -1, -1, grid.direct.shape[-1])
-    field = grid.direct.gather(2, index)  # (D, N, S, Q·M)
+    """Each antenna's part of the weighted gain at each height, (D, S, Q, M)."""
+    mix = (user[..., None] == torch.arange(system.users)).to(weight)
     if system.ris != "none":
         through = of_user(physics.through_surface(system, channels.ris_user, scattering), user)
-        field = field + through.transpose(1, 2) @ grid.bs_ris
-    scores = (squared(field) * weight.mT[..., None]).sum(1).unflatten(-1, (len(grid.heights), -1))
-    return scores.mT - system.morphing_power_w * grid.heights
+        mix = torch.cat([mix, torch.view_as_real(through).flatten(-2)], dim=-1)
+    mix = (mix * weight.sqrt()[..., None]).transpose(1, 2).contiguous()
+    parts = (mix @ grid.table).square_().sum(1).unflatten(-1, (len(grid.heights), -1, 2))
+    return parts[..., 0] + parts[..., 1]
 
 
-def peak_heights(system: System, grid: Grid, scores: Tensor) -> Tensor:
-    """The heights (D, S, M) of the parabola's top through each best grid point and its neighbours."""
-    flat = 1e-9 * scores.abs().amax(-1, keepdim=True)  # Rounding must not decide a tie.
-    best = (scores - flat * torch.arange(scores.shape[-1])).argmax(-1, keepdim=True)
-    centre = best.clamp(1, scores.shape[-1] - 2)
-    left, middle, right = scores.gather(-1, centre + torch.tensor([-1, 0, 1])).split(1, -1)
+def best_heights(system: System, grid: Grid, scores: Tensor) -> Tensor:
+    """Heights (D, S, M): the top of a parabola through the best grid point and its neighbours."""
+    size = len(grid.heights)
+    flat = 1e-9 * scores[..., :1, :]  # Rounding must not decide a tie.
+    scores = scores - system.morphing_power_w * grid.heights[:, None]
+    best = (scores - flat * torch.arange(size)[:, None]).max(-2, keepdim=True).indices
+    centre = best.clamp(1, size - 2)
+    left, middle, right = scores.gather(-2, centre + torch.tensor([[-1], [0], [1]])).split(1, -2)
     bend = 2 * middle - left - right
     curved = bend > flat
     top = torch.where(curved, centre + (right - left) / (2 * torch.where(curved, bend, 1.0)), best)
-    return (top[..., 0] * grid.heights[1]).clamp(0, system.morphing_range_wavelengths)
+    return (top[..., 0, :] * grid.heights[1]).clamp(0, system.morphing_range_wavelengths)
