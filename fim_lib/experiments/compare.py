@@ -1,16 +1,20 @@
-"""`compare`: score any methods on the same draws."""
+"""`compare` scores any methods on the same draws, and `summarise` reads its table."""
 
 import time
 import warnings
 from collections.abc import Callable, Mapping
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from fim_lib.experiments.statistics import interval
 from fim_lib.model import datasets, evaluation
 from fim_lib.model.channels import estimate_channels
 from fim_lib.model.memory import require_memory
+from fim_lib.model.settings import refuse_unknown
 from fim_lib.model.system import System
+from fim_lib.solvers.solve import solve
 
 Scorer = Callable[[System, xr.Dataset, xr.Dataset], xr.Dataset]
 
@@ -65,7 +69,10 @@ def compare(
     scored on the truth. One that raises, returns a wrong shape or changes its input is named in a
     warning and in `error`; it is infeasible on every draw and its other metrics are NaN.
 
-    Pass `evaluate=` to score with your own power terms or constraints.
+    Pass `evaluate=` to score with your own power terms or constraints. `is_optimum` marks the
+    entry that is `fim.solve` itself, unless the scorer is replaced: `solve` knows nothing of yours.
+
+    Pick a method with `table.sel({"method": name})`: xarray reads `sel(method=name)` as an option.
     """
     if not isinstance(methods, Mapping) or not methods:
         raise TypeError('methods must map names to functions, such as {"solver": fim.solve}')
@@ -101,8 +108,55 @@ def compare(
 
     table = xr.concat(scored.values(), "method", "all", "minimal", "override", join="exact")
     counted = table["energy_efficiency"].where(table["feasible"], 0.0)
+    optimum = [method is solve and evaluate is evaluation.evaluate for method in methods.values()]
     return table.assign(
+        is_optimum=("method", optimum),
         feasible_energy_efficiency=counted.assign_attrs(units="bit/J/Hz"),
         seconds_per_draw=("method", list(seconds.values()), {"units": "s"}),
         error=("method", list(errors.values())),
     ).assign_coords(method=list(methods))
+
+
+def summarise(
+    table: xr.Dataset, baseline: str | None = None, optimum: str | None = None
+) -> pd.DataFrame:
+    """One row per method of a `compare` table, and per point if it is a sweep.
+
+    `feasible_energy_efficiency` is the mean over draws, within `low` and `high` (95%, bootstrap).
+    `difference` is paired, draw by draw, against `baseline`: by default the optimum, or else the
+    first method. `share_of_optimum` is the ratio of means to `optimum`, by default the entry that
+    is `fim.solve`. Without such an entry, or where it scores 0, the share is NaN.
+    """
+    if not isinstance(table, xr.Dataset) or not {"method", "draw"} <= set(table.dims):
+        raise TypeError("summarise takes a table from compare, over 'method' and 'draw'")
+    names = table["method"].values.tolist()
+    if optimum is None and "is_optimum" in table:
+        marked = (name for name in names if table["is_optimum"].sel({"method": name}).all())
+        optimum = next(marked, None)
+    baseline = baseline or optimum or names[0]
+    refuse_unknown([baseline, optimum or baseline], names, "method")
+
+    efficiency = table["feasible_energy_efficiency"].transpose(..., "method", "draw")
+    efficiency = efficiency.reset_coords(drop=True)
+    own = interval(efficiency)
+    paired = interval(efficiency - efficiency.sel({"method": baseline}, drop=True))
+    best = own["mean"].sel({"method": optimum}, drop=True) if optimum else xr.DataArray(np.nan)
+    estimates = {
+        "feasible_energy_efficiency": own["mean"],
+        "low": own["low"],
+        "high": own["high"],
+        "difference": paired["mean"],
+        "difference_low": paired["low"],
+        "difference_high": paired["high"],
+    }
+    others = {
+        "baseline": baseline,
+        "share_of_optimum": own["mean"] / best.where(best > 0),
+        "feasible_share": table["feasible"].mean("draw"),
+        "seconds_per_draw": table["seconds_per_draw"],
+        "error": table["error"],
+    }
+    columns = xr.Dataset(estimates | others).reset_coords(drop=True)
+    summary = columns.to_dataframe(own["mean"].dims)
+    summary.attrs["units"] = dict.fromkeys(estimates, "bit/J/Hz") | {"seconds_per_draw": "s"}
+    return summary

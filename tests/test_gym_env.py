@@ -1,0 +1,100 @@
+"""The Gymnasium environment, against Gymnasium's and Stable-Baselines3's own expectations."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env, data_equivalence
+from stable_baselines3.common import env_checker, env_util
+
+import fim_lib as fim
+
+ID = "fim_lib/FimNoma-v0"
+SETTINGS = [
+    {},
+    {"reward": "as_printed", "actions": "as_printed", "protocol": "fresh"},
+    {"reward": "fixed", "actions": "surfaces", "system": fim.System(ris="none")},
+    {"protocol": "fresh", "system": fim.System(min_rate=1, estimation_error=0.1, group_size=2)},
+]
+
+
+def actions(env, steps):
+    return np.random.default_rng(0).uniform(-1, 1, (steps, *env.action_space.shape))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_both_checkers_pass_without_a_warning(settings):
+    check_env(gym.make(ID, **settings).unwrapped)
+    env_checker.check_env(gym.make(ID, **settings))
+
+
+@pytest.mark.filterwarnings("ignore:.*render_mode")
+def test_stable_baselines_makes_its_own_vector_from_the_name():
+    assert env_util.make_vec_env(ID, n_envs=2, seed=0).reset().shape[0] == 2
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_the_native_vector_equals_separate_environments(settings):
+    native = gym.make_vec(ID, 3, steps_per_episode=2, **settings)
+    separate = gym.make_vec(ID, 3, "sync", steps_per_episode=2, **settings)
+    assert not isinstance(native, gym.vector.SyncVectorEnv)
+    assert data_equivalence(native.reset(seed=5), separate.reset(seed=5))
+    for action in actions(native, 7):
+        (*ours, info), (*theirs, expected) = native.step(action), separate.step(action)
+        for mine, other in zip(ours, theirs, strict=True):
+            np.testing.assert_allclose(mine, other, rtol=2e-3, atol=1e-4)
+        assert set(info) == set(expected)
+
+
+def test_a_seeded_reset_clears_the_averages_and_a_plain_one_keeps_them():
+    env = gym.make(ID, actions="surfaces")
+
+    def episode(steps, **seed):
+        env.reset(**seed)
+        results = [env.step(action) for action in steps]
+        return [r[1] for r in results], [r[4]["terms"]["energy_efficiency"] for r in results]
+
+    first, second = np.split(actions(env, 6), 2)
+    rewards, efficiency = episode(first, seed=1)
+    later, more = episode(second)
+    seen = np.array(efficiency + more)  # Always feasible, so the reward is EE over its mean so far.
+    np.testing.assert_allclose(rewards + later, seen * np.arange(1, 7) / seen.cumsum(), rtol=1e-5)
+    assert episode(first, seed=1)[0] == rewards
+
+
+@pytest.mark.parametrize(("protocol", "same"), [("fixed", True), ("fresh", False)])
+def test_the_protocol_decides_whether_an_episode_has_a_new_channel(protocol, same):
+    env = gym.make(ID, protocol=protocol)
+    assert np.array_equal(env.reset(seed=0)[0], env.reset()[0]) == same
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_an_agent_scores_in_compare_what_it_earns_in_the_environment(batched):
+    system = fim.System(ris_elements=6)
+    env = gym.make(ID, system=system, steps_per_episode=3)
+    observation, info = env.reset(seed=4)
+    weights = np.random.default_rng(0).normal(size=(len(observation), *env.action_space.shape))
+
+    def predict(observation):
+        return np.tanh(observation @ weights / 30), None
+
+    channels, truncated = fim.draw_channels(system, 2, seed=info["channel_seed"]), False
+    while not truncated:
+        observation, _, _, truncated, info = env.step(predict(observation)[0])
+    table = fim.compare(system, channels, {"mine": fim.agent_method(predict, env, batched)})
+    assert table.energy_efficiency[0, 0] == pytest.approx(info["energy_efficiency"], rel=1e-3)
+    with pytest.raises(gym.error.ResetNeeded):
+        env.step(predict(observation)[0])
+
+
+def test_bad_settings_and_actions_are_refused():
+    with pytest.raises(TypeError, match="unknown setting 'hidden'"):
+        gym.make(ID, hidden=64)
+    with pytest.raises(ValueError, match="reward"):
+        gym.make(ID, reward="adaptive")
+    env = gym.make(ID).unwrapped
+    env.reset(seed=0)
+    with pytest.raises(ValueError, match="the action has shape"):
+        env.step(np.zeros(3))
+    with pytest.raises(ValueError, match="NaN"):
+        env.step(np.full(env.action_space.shape, np.nan))
