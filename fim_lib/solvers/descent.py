@@ -10,9 +10,9 @@ from fim_lib.solvers.search import choose
 
 STEPS = 5  # Between updates of the multipliers.
 MARGIN = 1e-3  # Aiming this far inside the constraints makes the last iterates feasible.
-PENALTY = 5.0
+PENALTY = 2.0
 GROWTH = 1.25
-SCALE = 1.0
+SCALE = 2.0
 
 # From x (..., X) to a value to maximise (...,) and slacks that must not be negative (..., C).
 Problem = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -40,7 +40,7 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum(-1, keepdim=True)
 
 
-def descend(problem: Problem, state: Descent) -> Descent:
+def descend(problem: Problem, state: Descent, ambition: float = 1.0) -> Descent:
     """STEPS steps and one update of the multipliers.
 
     Each step costs one evaluation: a trial that fails is not taken, but still updates the Hessian,
@@ -60,7 +60,7 @@ def descend(problem: Problem, state: Descent) -> Descent:
             x = x.detach().requires_grad_()
             value, slack = problem(x)
             pull = (multiplier - penalty * (slack - MARGIN)).clamp(min=0)
-            merit = value - (pull**2 - multiplier**2).sum(-1) / (2 * penalty)
+            merit = ambition * value - (pull**2 - multiplier**2).sum(-1) / (2 * penalty)
             (slope,) = torch.autograd.grad(merit.sum(), x)
         shortfall = slack.clamp(max=0).expm1().sum(-1)
         rank = torch.where(shortfall == 0, value, 1e6 * (shortfall - 1))
@@ -89,3 +89,11 @@ def descend(problem: Problem, state: Descent) -> Descent:
         x, slope = choose(taken, x + step, x), choose(taken, new_slope, slope)
         merit, pull = choose(taken, new_merit, merit), choose(taken, new_pull, pull)
     return Descent(x, merit, pull, left, right, best, standing)
+
+
+def restore(problem: Problem, state: Descent) -> Descent:
+    """Walk from x into the feasible set, paying no heed to the value."""
+    state = begin(state.x)._replace(best=state.best, standing=state.standing)
+    for _ in range(2):
+        state = descend(problem, state, ambition=0.0)
+    return state

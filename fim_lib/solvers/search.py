@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fim_lib.model.physics import Channels
+from fim_lib.model.physics import Allocation, Channels, channel_rows
 from fim_lib.model.system import System
 from fim_lib.solvers import sweeps
+from fim_lib.solvers.closed_form import closed_form
 
 # How many starts take each sweep: first from random surfaces, then from changes to the best one.
-EXPLORE = (56, 56, 24, 12, 6, 3, 2)
-EXCHANGE = (10, 8, 4, 2, 1, 1, 1, 1, 1)
-SPREAD = 0.8
-PM = 0.0
+EXPLORE = (36, 36, 16, 8, 4, 2)
+EXCHANGE = (9, 7, 4, 2, 1, 1, 1, 1, 1)
+SIDE=1.5
 TIE = 1e-11  # Values this close are equal, so that rounding decides nothing.
 
 
@@ -46,8 +46,10 @@ def traits(user: Tensor, height: Tensor) -> Tensor:
 
 
 def scaled(sizes: Sequence[int], effort: float) -> list[int]:
-    """A plan of how many starts take each sweep, at `effort`."""
-    return [math.ceil(size * effort) for size in sizes]
+    """A plan of how many starts take each sweep, made √effort times as wide and as long."""
+    factor = math.sqrt(effort)
+    length = max(1, round(len(sizes) * factor))
+    return [math.ceil(sizes[step * len(sizes) // length] * factor) for step in range(length)]
 
 
 def distinct_leaders(value: Tensor, traits: Tensor, count: int) -> Tensor:
@@ -65,6 +67,12 @@ def distinct_leaders(value: Tensor, traits: Tensor, count: int) -> Tensor:
 def choose(condition: Tensor, this: Tensor, other: Tensor) -> Tensor:
     """`torch.where` for a condition on the leading axes."""
     return torch.where(condition[(..., *[None] * (this.ndim - condition.ndim))], this, other)
+
+
+def higher(old: Point, new: Point) -> Point:
+    """Whichever has the higher EE."""
+    better = new.value > old.value * (1 + TIE)
+    return Point(*(choose(better, *parts) for parts in zip(new, old, strict=True)))
 
 
 def random_scattering(system: System, starts: int, generator: torch.Generator) -> Tensor:
@@ -95,8 +103,8 @@ def climb(
     for keep in [*sizes[1:], 0]:
         height, scattering, user, weight, last = point
         if system.morphing_range_wavelengths:
-            scores = sweeps.height_scores(system, channels, grid, scattering, user, weight)
-            peak = sweeps.best_heights(system, grid, scores)
+            fields = sweeps.grid_fields(system, channels, grid, scattering, user, weight)
+            peak = sweeps.best_heights(system, grid, fields)
             height = torch.lerp(height, peak, stride.clamp(max=1)[..., None])
         links = sweeps.links_at(system, channels, height, scattering)
         gain, user = links.gain.max(2)
@@ -104,25 +112,26 @@ def climb(
         point = Point(height, scattering, user, weight, value)
 
         order = distinct_leaders(value, traits(user, height), max(keep, 1))
-        top = [pick(part, order[:, :1]) for part in point]
-        better = top[-1] > best.value * (1 + TIE)
-        best = Point(*(choose(better, new, old) for new, old in zip(top, best, strict=True)))
+        best = higher(best, Point(*(pick(part, order[:, :1]) for part in point)))
         if not keep:
             break
         grown = torch.where(last < 0, 1.0, (1.3 * stride).clamp(max=1.6))
         stride = pick(torch.where(value >= last * (1 - TIE), grown, stride / 2), order)
         point = Point(*(pick(part, order) for part in point))
         if system.ris != "none":
-            gradient = pick(sweeps.surface_gradient(system, channels, links, user, weight), order)
-            moved = sweeps.move_surface(system, point.scattering, gradient, stride)
+            gradient = sweeps.surface_gradient(system, channels, links, user, weight)
+            moved = sweeps.move_surface(system, point.scattering, pick(gradient, order), stride)
             point = point._replace(scattering=moved)
     return best
 
 
 def exchanges(
-    system: System, channels: Channels, best: Point, starts: int, generator: torch.Generator
+    system: System, channels: Channels, best: Point | Allocation, starts: int, generator: torch.Generator
 ) -> Point:
-    """Starts near `best`. All but the first hand one subcarrier to a user who nearly won it."""
+    """Starts near `best`.
+
+    All but the first hand one subcarrier to a user who nearly won it, and redraw some of Φ.
+    """
     links = sweeps.links_at(system, channels, best.height, best.scattering)
     closeness = (links.gain / links.gain.amax(2, keepdim=True)).flatten(1)
     handed = leaders(torch.where(closeness < 1, closeness, 0.0), starts - 1)
@@ -134,27 +143,38 @@ def exchanges(
     if system.ris == "none":
         return point
     gradient = sweeps.surface_gradient(system, channels, links, point.user, point.weight)
-    moved = sweeps.move_surface(system, point.scattering, gradient, torch.ones_like(point.value))
-    redrawn = torch.rand(starts, 1, system.groups, 1, 1, generator=generator) < PM
+    moved = sweeps.move_surface(system, point.scattering, gradient)
+    redrawn = torch.rand(starts, 1, system.groups, 1, 1, generator=generator) < 0.2
     redrawn[0] = False
     fresh = random_scattering(system, starts, generator)
     return point._replace(scattering=torch.where(redrawn, fresh, moved))
 
 
-def search(system: System, channels: Channels, effort: float) -> Point:
-    """The best heights and surface found for each draw, with S = 1."""
+def search(
+    system: System, channels: Channels, effort: float, reflected: Allocation | None = None
+) -> Allocation:
+    """The closed form at the best heights and surface found for each draw, with S = 1.
+
+    `reflected` is the reflect-only optimum, if it is known. The random starts then lean to the
+    transmit side, and its neighbours are tried too.
+    """
     grid = sweeps.make_grid(system, channels, sweeps.grid_size(system))
     generator = torch.Generator().manual_seed(0)
     explore, exchange = scaled(EXPLORE, effort), scaled(EXCHANGE, effort)
 
     gain = sweeps.mean_gain(system, channels)
     shape = (explore[0], system.users, system.subcarriers)
-    favour = (SPREAD * torch.randn(shape, generator=generator, dtype=gain.dtype)).exp()
+    favour = (0.8 * torch.randn(shape, generator=generator, dtype=gain.dtype)).exp()
+    if reflected is not None:
+        favour[:, : system.users_transmit] *= SIDE
     flat = gain.new_zeros(1, 1, system.antennas)
     point = start_at(system, flat, random_scattering(system, explore[0], generator), gain, favour)
-    first = climb(system, channels, grid, point, explore)
+    best = climb(system, channels, grid, point, explore)
 
-    point = exchanges(system, channels, first, exchange[0], generator)
-    second = climb(system, channels, grid, point, exchange)
-    better = second.value > first.value
-    return Point(*(choose(better, new, old) for new, old in zip(second, first, strict=True)))
+    if len(exchange) > 1:
+        centres = [best] if reflected is None else [best, reflected]
+        near = [exchanges(system, channels, centre, exchange[0], generator) for centre in centres]
+        point = Point(*(torch.cat(parts, dim=1) for parts in zip(*near, strict=True)))
+        best = higher(best, climb(system, channels, grid, point, exchange))
+    rows = channel_rows(system, channels, best.height, best.scattering)
+    return closed_form(system, rows, best.height, best.scattering)

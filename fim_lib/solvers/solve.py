@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from numbers import Real
 
 import torch
 import xarray as xr
@@ -9,42 +10,84 @@ import xarray as xr
 from fim_lib.model import datasets
 from fim_lib.model.channels import estimate_channels
 from fim_lib.model.memory import chunks
-from fim_lib.model.physics import Allocation, Channels, channel_rows
+from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
-from fim_lib.solvers import search, sweeps
-from fim_lib.solvers.general import general
-from fim_lib.solvers.closed_form import closed_form, closed_form_obstacle
+from fim_lib.solvers import assignment, descent, general, refine, search, sweeps
+from fim_lib.solvers.closed_form import closed_form_obstacle
+
+NESTING_EFFORT = 0.25  # From here up, the narrower problems are solved too.
 
 
 def decide(
     system: System,
     channels: xr.Dataset,
-    rule: Callable[[Channels, slice], Allocation],
-    copies: float = 1,
+    rule: Callable[[Channels], Allocation],
+    starts: int = 1,
+    extra_bytes: Callable[[], float] = float,
 ) -> xr.Dataset:
-    """Apply `rule` to chunks of the estimated channels; it holds `copies` of a draw at a time."""
+    """Apply `rule` to the channels as a method sees them, in chunks with axes (D, 1, ...).
+
+    Each draw needs room for `starts` copies of its channels and of the height grid's fields, and
+    `extra_bytes` for each start.
+    """
     arrays = datasets.channel_arrays(system, channels)
     if system.estimation_error:
         arrays = datasets.channel_arrays(system, estimate_channels(system, channels))
-    size = copies * datasets.bytes_per_draw(system, arrays)
-    parts = (
-        rule(datasets.channels_from_arrays(system, arrays, chunk), chunk)
-        for chunk in chunks(len(datasets.draw_labels(channels)), size, 128e6)
-    )
-    return datasets.allocation_dataset(system, channels, parts)
+    size = starts * (datasets.bytes_per_draw(system, arrays) / 2 + extra_bytes())
+    size += sweeps.grid_bytes(system, arrays, sweeps.grid_size(system), starts)
+
+    def apply(chunk: slice) -> Allocation:
+        tensors = datasets.channels_from_arrays(system, arrays, chunk)
+        chosen = rule(tensors.map(lambda values: sweeps.laid_out(system, values[:, None])))
+        return Allocation(*(part[:, 0] for part in chosen))
+
+    parts = chunks(len(datasets.draw_labels(channels)), size, 200e6)
+    with torch.no_grad():
+        return datasets.allocation_dataset(system, channels, map(apply, parts))
+
+
+def _optimum(
+    system: System, channels: Channels, effort: float, known: dict[System, Allocation]
+) -> Allocation:
+    """Solve `system`, and keep the optimum of a reflect-only surface or of OMA where it is better."""
+    if system in known:
+        return known[system]
+    narrower: dict[str, Allocation] = {}
+    if effort >= NESTING_EFFORT:
+        if system.ris == "star":
+            narrower["ris"] = _optimum(system.replace(ris="reflect"), channels, effort, known)
+        shares = system.min_rate and system.users_per_subcarrier > 1
+        if shares and system.users <= system.subcarriers:
+            narrower["access"] = _optimum(system.replace(access="oma"), channels, effort, known)
+    if closed_form_obstacle(system):
+        closed = _optimum(system.replace(access="noma", min_rate=0), channels, effort, known)
+        best = general.general(system, channels, closed, effort)
+    else:
+        best = search.search(system, channels, effort, narrower.get("ris"))
+    for other in narrower.values():
+        best = general.better_of(system, channels, best, other)
+    known[system] = best
+    return best
 
 
 def solve(system: System, channels: xr.Dataset, effort: float = 1.0) -> xr.Dataset:
-    """The allocation of highest energy efficiency that a deterministic search finds."""
+    """The allocation of highest EE that a deterministic search finds for each draw.
 
-    def rule(tensors: Channels, _: slice) -> Allocation:
-        tensors = tensors.map(lambda values: sweeps.laid_out(system, values[:, None]))
-        height, scattering, *_ = search.search(system, tensors, effort)
-        rows = channel_rows(system, tensors, height, scattering)
-        best = closed_form(system, rows, height, scattering)
-        if closed_form_obstacle(system):
-            best = general(system, tensors, best, effort)
-        return Allocation(*(part[:, 0] for part in best))
+    Where it finds nothing feasible, it returns its closest attempt, and `evaluate` says so. The
+    work grows in proportion to `effort`: 0.1 is a quick look, and 10 a check of the default.
+    """
+    if isinstance(effort, bool) or not isinstance(effort, Real) or not 0 < float(effort) <= 1e4:
+        raise ValueError(f"effort must be a number above 0 and at most 10,000, not {effort!r}")
+    width = math.sqrt(effort)
 
-    with torch.no_grad():
-        return decide(system, channels, rule, math.ceil(40 * effort))
+    def extra_bytes() -> float:
+        """The assignments tried at once, and the Hessian's updates."""
+        if not closed_form_obstacle(system):
+            return 0
+        pairs = system.users_per_subcarrier**2 * system.subcarriers
+        return 80 * assignment.MOVES * pairs + 8 * width * descent.STEPS**2 * refine.variables(system)
+
+    def rule(tensors: Channels) -> Allocation:
+        return _optimum(system, tensors, effort, {})
+
+    return decide(system, channels, rule, math.ceil(search.EXPLORE[0] * width), extra_bytes)

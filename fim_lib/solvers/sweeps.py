@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fim_lib.model import physics, surface
+from fim_lib.model.datasets import Arrays
 from fim_lib.model.metrics import circuit_power
 from fim_lib.model.physics import Channels, phasor, squared
 from fim_lib.model.system import System
@@ -39,6 +40,13 @@ def grid_size(system: System, per_wavelength: int = GRID_POINTS_PER_WAVELENGTH) 
     """Q: 1 for a rigid array, and otherwise at least 3."""
     span = system.morphing_range_wavelengths
     return max(3, 1 + math.ceil(span * per_wavelength)) if span else 1
+
+
+def grid_bytes(system: System, arrays: Arrays, size: int, starts: int) -> float:
+    """Roughly the memory of one draw's grid of `size` heights, and of its fields for `starts`."""
+    angles = sum(arrays[name][0].size for name in arrays if name.endswith("azimuth"))
+    receivers = system.users + 2 * system.ris_elements * (system.ris != "none")
+    return 32 * size * system.antennas * (angles + system.subcarriers * (2 * receivers + starts))
 
 
 def laid_out(system: System, values: Tensor) -> Tensor:
@@ -114,11 +122,11 @@ def surface_gradient(
     system: System, channels: Channels, links: Links, user: Tensor, weight: Tensor
 ) -> Tensor:
     """The weighted gain's gradient in Φ, (D, S, 2, G, B, B)."""
-    rows = laid_out(system, of_user(links.rows, user) * weight[..., None])
-    towards = physics.product(links.bs_ris.transpose(2, 3), rows[..., None])  # (D, S, N, K, 1)
+    pull = laid_out(system, of_user(links.rows, user) * weight[..., None])
+    towards = physics.product(links.bs_ris.transpose(2, 3), pull[..., None])  # (D, S, N, K, 1)
     on_side = physics.user_sector(system)[user][..., None] == torch.arange(2)
     leaving = laid_out(system, of_user(channels.ris_user, user))[:, :, :, None]
-    leaving = leaving * laid_out(system, on_side.to(rows))[..., None]  # (D, S, N, 2, K)
+    leaving = leaving * laid_out(system, on_side.to(pull))[..., None]  # (D, S, N, 2, K)
     blocks = (system.groups, system.group_size)
     return physics.product(
         leaving.unflatten(-1, blocks).movedim(2, -1),
@@ -126,30 +134,34 @@ def surface_gradient(
     )
 
 
-def move_surface(system: System, scattering: Tensor, gradient: Tensor, stride: Tensor) -> Tensor:
+def move_surface(system: System, scattering: Tensor, gradient: Tensor, stride: Tensor | None = None) -> Tensor:
     """Go `stride` (D, S) times the way to the feasible Φ that is best aligned with `gradient`."""
     target = align(system, gradient + 1e-10 * scattering)  # What has no gradient stays.
-    if (stride == 1).all():
+    if stride is None:
         return target
     return align(system, scattering + stride[..., None, None, None, None] * (target - scattering))
 
 
-def height_scores(
+def grid_fields(
     system: System, channels: Channels, grid: Grid, scattering: Tensor, user: Tensor, weight: Tensor
 ) -> Tensor:
-    """Each antenna's part of the weighted gain at each height, (D, S, Q, M)."""
+    """√ω_n·g_n at each antenna and height, (D, N, S, Q·M·2), as real and imaginary parts."""
     mix = (user[..., None] == torch.arange(system.users)).to(weight)
     if system.ris != "none":
         through = of_user(physics.through_surface(system, channels.ris_user, scattering), user)
         mix = torch.cat([mix, torch.view_as_real(through).flatten(-2)], dim=-1)
-    mix = (mix * weight.sqrt()[..., None]).transpose(1, 2).contiguous()
-    parts = (mix @ grid.table).square_().sum(1).unflatten(-1, (len(grid.heights), -1, 2))
-    return parts[..., 0] + parts[..., 1]
+    return (mix * weight.sqrt()[..., None]).transpose(1, 2).contiguous() @ grid.table
 
 
-def best_heights(system: System, grid: Grid, scores: Tensor) -> Tensor:
-    """Heights (D, S, M): the top of a parabola through the best grid point and its neighbours."""
+def best_heights(system: System, grid: Grid, fields: Tensor) -> Tensor:
+    """The heights (D, S, M) that maximise the power of `grid_fields`, less the cost of morphing.
+
+    That power is a sum over the antennas, so each finds its own best grid point, and then the top
+    of a parabola through it and its neighbours.
+    """
     size = len(grid.heights)
+    parts = fields.square().sum(1).unflatten(-1, (size, -1, 2))
+    scores = parts[..., 0] + parts[..., 1]
     flat = 1e-9 * scores[..., :1, :]  # Rounding must not decide a tie.
     scores = scores - system.morphing_power_w * grid.heights[:, None]
     best = (scores - flat * torch.arange(size)[:, None]).max(-2, keepdim=True).indices
