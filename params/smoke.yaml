@@ -2,6 +2,7 @@
 cost: about 3 minutes on 2 cores
 seeds: [0, 1]
 draws: 4
+one_core_per_notebook: true
 ablation_episodes: 4
 training:
   episodes: 6

@@ -56,11 +56,7 @@ def _function(function: FunctionType, exact: bool) -> list[Any]:
         (code.co_code, code.co_names, [c for c in code.co_consts if not isinstance(c, CodeType)])
         for code in codes
     ]
-    if (
-        not exact
-        and inspect.getsourcefile(function)
-        and not function.__code__.co_filename[0] == "<"
-    ):
+    if not exact and inspect.getsourcefile(function) and function.__code__.co_filename[0] != "<":
         body = "".join(inspect.getsource(function.__code__).split())
     return [body, reached, imported, closure, function.__defaults__, function.__kwdefaults__]
 

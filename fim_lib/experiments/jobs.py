@@ -112,7 +112,7 @@ def advance(
     checkpoint: Checkpoint | None,
     seconds: float,
 ) -> tuple[Checkpoint, list[xr.Dataset]]:
-    """Train a stack for about `seconds`. Returns a checkpoint or, at the end, each seed's result."""
+    """Train a stack for about `seconds`. Returns a checkpoint or, at the end, the results."""
     start, start_cpu = time.monotonic(), time.process_time()
     rates = [training.actor_learning_rate] * len(seeds)
     with one_thread(), flushed_denormals():

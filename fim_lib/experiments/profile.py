@@ -22,6 +22,7 @@ class Profile(Settings):
     seeds: tuple[int, ...] = (0, 1, 2)
     draws: int = Field(100, ge=2)  # per point of a solver's curve
     cost: str = "not measured"  # of computing everything; shown before the work starts
+    one_core_per_notebook: bool = False  # quicker when the work is tiny
     notebooks: dict[str, dict[str, Any]] = {}  # further parameters, by notebook name
 
     @field_validator("seeds")

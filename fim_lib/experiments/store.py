@@ -116,7 +116,7 @@ class Store:
             np.savez(scratch, allow_pickle=False, **checkpoint)
 
     def publish(self) -> None:
-        """Make the staged results the committed ones. Those they displace move to local/replaced."""
+        """Make the staged results the committed ones. Unused ones move to local/replaced."""
         stamps = {path.stem: path.read_text() for path in sorted(self.staging.glob("*.stamp"))}
         self.committed.mkdir(parents=True, exist_ok=True)
         replaced = self.staging.parent / "replaced"

@@ -53,9 +53,11 @@ class Study:
     default the folder that holds params/. FIM_WORKERS, FIM_CLUSTER and FIM_OUTPUT set defaults.
     """
 
+    DEFAULT_PROFILE = "quick"  # Its results are committed, and the notebooks store its outputs.
+
     def __init__(
         self,
-        profile: str | Path = "paper",
+        profile: str | Path = DEFAULT_PROFILE,
         *,
         output: str | Path | None = None,
         workers: int | None = None,
@@ -189,5 +191,4 @@ class Study:
 
     @staticmethod
     def _note(text: str) -> None:
-        # Under `make`, a notebook's standard error is what reaches the terminal.
-        print(text, file=sys.stderr if "FIM_MODE" in os.environ else sys.stdout, flush=True)
+        print(text, file=sys.stderr, flush=True)

@@ -11,8 +11,8 @@ from fim_lib.learning.actions import action_layout, decode_beams, decode_surface
 from fim_lib.learning.settings import Training
 from fim_lib.model import datasets
 from fim_lib.model.channels import draw_arrays, estimate_arrays, path_gain
-from fim_lib.model.metrics import Metrics, score, score_rows
-from fim_lib.model.physics import Allocation, Channels, array_response, combine
+from fim_lib.model.metrics import Metrics, score_rows, stream_sinr
+from fim_lib.model.physics import Allocation, Channels, array_response, channel_rows, combine
 from fim_lib.model.system import System
 
 
@@ -93,15 +93,24 @@ class Environment:
 
     def step(self, action: Tensor) -> tuple[Tensor, Metrics, Allocation]:
         """Act on every draw: the next observation, the metrics and the decoded allocation."""
+        observation, rows, allocation = self.advance(action)
+        return observation, score_rows(self.system, rows, allocation), allocation
+
+    def advance(self, action: Tensor) -> tuple[Tensor, Tensor, Allocation]:
+        """`step`, with the true channel rows in place of the metrics, to be scored in bulk."""
         system, training = self.system, self.training
         parts = dict(zip(self.layout, action.split(list(self.layout.values()), -1), strict=True))
         height, blocks = decode_surfaces(system, training, parts)
         links = self._respond(height)
-        rows = links[0].conj() if system.ris == "none" else combine(system, *links, blocks)  # type: ignore[call-arg]
+        if system.ris == "none":
+            rows = links[0].conj()
+        else:
+            rows = combine(system, links[0], links[1], links[2], blocks)
         allocation = decode_beams(system, training, parts, rows, height, blocks)
-        seen = score_rows(system, rows, allocation)
-        metrics = seen if self.truth is None else score(system, self.truth, allocation)
-        return self._observe(links, seen.rate), metrics, allocation
+        cross, _ = stream_sinr(system, rows, allocation.beam, allocation.assigned)
+        if self.truth is not None:
+            rows = channel_rows(system, self.truth, height, blocks)
+        return self._observe(links, cross.diagonal(dim1=-2, dim2=-1).mT), rows, allocation
 
     def decide(
         self, act: Callable[[Tensor], Tensor], channels: Channels, truth: Channels | None = None
@@ -109,8 +118,8 @@ class Environment:
         """Let `act`, from observations to actions, play one episode; its last action counts."""
         observation = self.reset(channels, truth)
         for _ in range(self.training.steps_per_episode):
-            observation, metrics, allocation = self.step(act(observation))
-        return metrics, allocation
+            observation, rows, allocation = self.advance(act(observation))
+        return score_rows(self.system, rows, allocation), allocation
 
     def _respond(self, height: Tensor) -> list[Tensor]:
         """g and, with a RIS, H and h."""
@@ -119,9 +128,9 @@ class Environment:
             return [direct]
         return [direct, array_response(self.channels.bs_ris, height), self.channels.ris_user]
 
-    def _observe(self, links: list[Tensor], rate: Tensor) -> Tensor:
+    def _observe(self, links: list[Tensor], sinr: Tensor) -> Tensor:
         """Γ enters as log₂(1 + Γ)/8, and R_T as the mean of that per subcarrier."""
         scaled = zip(links, self._scales, strict=False)
         parts = [torch.view_as_real(link).flatten(-4) * scale for link, scale in scaled]
-        rate = rate.flatten(-2) / 8
+        rate = sinr.flatten(-2).log1p() / (8 * math.log(2))
         return torch.cat([*parts, rate, rate.sum(-1, keepdim=True) / self.system.subcarriers], -1)

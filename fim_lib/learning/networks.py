@@ -60,7 +60,10 @@ class Network:
         """The inputs, each hidden layer's activations, and the outputs."""
         layers = [inputs]
         for weight, bias in zip(self.weights, self.biases, strict=True):
-            value = torch.baddbmm(bias, layers[-1], weight)
+            if weight.shape[-1] == 1:  # BLAS would round a stack of one differently from others.
+                value = (layers[-1] * weight.mT).sum(-1, keepdim=True).add_(bias)
+            else:
+                value = torch.baddbmm(bias, layers[-1], weight)
             layers.append(value if weight is self.weights[-1] else value.relu_())
         return layers
 

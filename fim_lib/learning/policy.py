@@ -54,7 +54,7 @@ class Policy:
         if differing or trained.layout != asked.layout:
             raise ValueError(
                 "this policy was trained on a system with different "
-                f"{', '.join(differing) or 'ris, group_size or morphing'}, and its network cannot fit"
+                f"{', '.join(differing) or 'ris, group_size or morphing'}"
             )
         layers = actor_sizes(self.training, trained.observation_size, trained.action_size)
         actor = Network(layers, self.weights[None])

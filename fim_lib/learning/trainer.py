@@ -17,7 +17,8 @@ from fim_lib.learning.replay import Replay, replay_shape
 from fim_lib.learning.rewards import TERMS, Reward
 from fim_lib.learning.settings import Training
 from fim_lib.model.memory import require_memory
-from fim_lib.model.metrics import Metrics
+from fim_lib.model.metrics import Metrics, score_rows
+from fim_lib.model.physics import Allocation
 from fim_lib.model.system import System
 
 # What is averaged over an episode's steps, or over the draws of a score, with its unit.
@@ -66,11 +67,6 @@ def seconds_per_run(system: System, training: Training) -> float:
     update = (1 + ("meta" in training.agent)) * (5e-4 + 1.8e-10 * weights * training.batch_size)
     episode = training.updates_per_episode * update + training.steps_per_episode * 3e-4
     return training.episodes * episode
-
-
-def _stack_steps(steps: Sequence[Any]) -> Any:
-    """Named tuples of tensors (run, ...) as one of tensors (run, step, ...)."""
-    return type(steps[0])(*(torch.stack(values, 1) for values in zip(*steps, strict=True)))
 
 
 class Trainer:
@@ -128,10 +124,12 @@ class Trainer:
         noise = self._random(Tensor.normal_, training.steps_per_episode, 1, agent.action_size)
         for step_noise in noise.unbind(1):
             actions.append(agent.act(observations[-1][:, None], step_noise)[:, 0].nan_to_num_())
-            observation, *outcome = self.environment.step(actions[-1])
+            observation, *outcome = self.environment.advance(actions[-1])
             observations.append(observation)
             outcomes.append(outcome)
-        metrics, allocations = map(_stack_steps, zip(*outcomes, strict=True))
+        rows, each_step = zip(*outcomes, strict=True)
+        allocations = Allocation(*(torch.stack(x, 1) for x in zip(*each_step, strict=True)))
+        metrics = score_rows(self.system, torch.stack(rows, 1), allocations)
         terms, rewards = self.reward.observe(metrics, allocations)
         self.replay.store(
             self.done, torch.stack(observations, 1), torch.stack(actions, 1), terms, rewards

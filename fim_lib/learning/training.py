@@ -26,7 +26,7 @@ from fim_lib.solvers.solve import solve
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """Trained runs. `dataset` is all of it: `save` takes a Run, and `Run(load(path))` restores it."""
+    """Trained runs, all held in `dataset`. `save` takes a Run; `Run(load(path))` restores it."""
 
     dataset: xr.Dataset
 

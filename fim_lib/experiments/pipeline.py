@@ -1,0 +1,140 @@
+"""What `make figures` runs: check the parameters, execute every notebook, render the report."""
+
+import ast
+import os
+import shutil
+import sys
+import time
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import joblib
+import nbformat
+import papermill
+from filelock import FileLock
+
+from fim_lib.experiments import report
+from fim_lib.experiments.files import atomic
+from fim_lib.experiments.profile import find_profile
+from fim_lib.experiments.study import Study
+from fim_lib.model.settings import refuse_unknown
+
+# The report's order. A user's own notebooks follow, and then the closing one.
+FOLDERS = ["paper", "ablations", "studies", "explore"]
+SUMMARY, CLOSING = "summary", "departures_and_limits"
+
+
+def find_notebooks(root: Path) -> list[Path]:
+    """Every notebook under notebooks/ but the benchmark, in the report's order."""
+    folder = root / "notebooks"
+
+    def place(path: Path) -> tuple[int, int, Path]:
+        top = path.relative_to(folder).parts[0]
+        end = {SUMMARY: -1, CLOSING: 1}.get(path.stem, 0) if top == "paper" else 0
+        return end, FOLDERS.index(top) if top in FOLDERS else len(FOLDERS), path
+
+    found = [
+        path
+        for path in folder.rglob("*.ipynb")
+        if not any(p.startswith(".") or p == "benchmark" for p in path.relative_to(folder).parts)
+    ]
+    return sorted(found, key=place)
+
+
+def _kind(value: Any) -> str:
+    kinds = {bool: "yes or no", int: "a number", float: "a number", str: "text", dict: "a mapping"}
+    if isinstance(value, list | tuple):
+        return "a list, each " + " or ".join(sorted({_kind(item) for item in value}))
+    return kinds.get(type(value), "something else")
+
+
+def parameters_of(notebook: Path, profile: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """The parameters to inject. papermill would only warn of a misspelt one, so check them here."""
+    declared = papermill.inspect_notebook(str(notebook))
+    refuse_unknown(given, declared, f"parameter of {notebook.name}")
+    for name, value in given.items():
+        try:
+            default = ast.literal_eval(declared[name]["default"])
+        except (ValueError, SyntaxError):
+            continue
+        if default not in (None, []) and _kind(value) != _kind(default):
+            raise ValueError(f"{name} of {notebook.name} must be {_kind(default)}, not {value!r}")
+    return given | ({"profile": str(profile)} if "profile" in declared else {})
+
+
+def execute(notebook: Path, parameters: dict[str, Any], root: Path, folder: Path) -> Path:
+    """Run one notebook from its own folder, into a copy under `folder`."""
+    start, name = time.monotonic(), notebook.relative_to(root / "notebooks")
+    print(f"{name} ...", flush=True)
+    with atomic(folder / name) as scratch:
+        try:
+            papermill.execute_notebook(
+                notebook, scratch, parameters, kernel_name="python3", cwd=notebook.parent,
+                progress_bar=False, stderr_file=sys.stderr, request_save_on_cell_execute=False,
+            )  # fmt: skip
+        except papermill.PapermillExecutionError as error:
+            where = f"{name} failed in cell {error.exec_count}"
+            raise ValueError(f"{where}: {error.ename}: {error.evalue}") from None
+    print(f"{name} took {time.monotonic() - start:.0f} s", flush=True)
+    return folder / name
+
+
+def store_outputs(executed: Path, notebook: Path) -> None:
+    """Copy a run's outputs into the notebook itself, where readers and nbval find them."""
+    ran, source = (nbformat.read(path, as_version=4) for path in (executed, notebook))
+    cells = [cell for cell in ran.cells if "injected-parameters" not in cell.metadata["tags"]]
+    count = 0
+    for cell, result in zip(source.cells, cells, strict=True):
+        if cell.cell_type == "code":
+            cell.execution_count = count = count + 1
+            # Standard error holds progress notes, which depend on what was stored at the time.
+            cell.outputs = [out for out in result.outputs if out.get("name") != "stderr"]
+            for output in cell.outputs:
+                output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+                if "execution_count" in output:
+                    output.execution_count = count
+    with atomic(notebook) as scratch:
+        nbformat.write(source, scratch)
+
+
+def run(profile: str, mode: str = "") -> None:
+    """Make every figure and the report. `mode` is the store's; with one, results are published."""
+    os.environ.update(FIM_MODE=mode, JUPYTER_PREFER_ENV_PATH="1")
+    path, study = find_profile(profile), Study(profile)
+    notebooks, given = find_notebooks(study.root), study.profile.notebooks
+    refuse_unknown(given, [notebook.stem.lower() for notebook in notebooks], "notebook")
+    parameters = {
+        one: parameters_of(one, path, given.get(one.stem.lower(), {})) for one in notebooks
+    }
+    print(f"Profile {study.name}: {len(notebooks)} notebooks. From nothing: {study.profile.cost}.")
+    # Where the work is mostly start-up, as with stored results, several notebooks run at once.
+    at_once = min(study.workers, 2) if study.store.committed.exists() and not mode else 1
+    if study.profile.one_core_per_notebook:
+        at_once = min(study.workers, 8)
+        os.environ.update(FIM_WORKERS="1", OMP_NUM_THREADS="1")
+
+    folder = study.output / "reports" / "notebooks" / study.name
+    # The summary draws on the other notebooks' runs, so it is executed after them.
+    order = sorted(notebooks, key=lambda one: one.stem in (SUMMARY, CLOSING))
+    work = joblib.delayed(partial(execute, root=study.root, folder=folder))
+    with FileLock(f"{study.store.staging}.lock") if mode else nullcontext():
+        if mode:
+            shutil.rmtree(study.store.staging, ignore_errors=True)
+        parallel = joblib.Parallel(at_once, batch_size=1)
+        executed = dict(zip(order, parallel(work(n, parameters[n]) for n in order), strict=True))
+        if mode:
+            study.store.publish()
+            if study.name == Study.DEFAULT_PROFILE:
+                for notebook, copy in executed.items():
+                    store_outputs(copy, notebook)
+    report.render([executed[notebook] for notebook in notebooks], study.output / "reports")
+    print(f"Wrote report.html, report.pdf and figures/ in {study.output / 'reports'}")
+
+
+if __name__ == "__main__":
+    try:
+        run(os.environ["PROFILE"], os.environ.get("FIM_MODE", ""))
+    except (ValueError, OSError) as problem:
+        sys.exit(f"error: {problem}")

@@ -1,0 +1,74 @@
+"""`save` and `load`."""
+
+import json
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import xarray as xr
+
+import fim_lib as fim
+from fim_lib.experiments.files import DamagedFileError
+
+
+def sample():
+    return xr.Dataset(
+        {
+            "single": ("draw", np.array([1 + 2j, -3j], np.complex64), {"units": "√W"}),
+            "double": (("draw", "method"), np.array([[1e-300 + 1j], [np.nan]])),
+            "feasible": ("draw", [True, False]),
+            "seconds": ((), 2.5, {"units": "s"}),
+            "error": ("method", [""]),
+        },
+        {"draw": [4, 7], "method": ["Müller's β"]},
+        {"flag": True, "nothing": None, "nested": {"a": [1, 2]}},
+    )
+
+
+def test_everything_survives_and_is_stamped(tmp_path):
+    fim.save(sample(), tmp_path / "new" / "a.nc")
+    loaded = fim.load(tmp_path / "new" / "a.nc")
+    xr.testing.assert_identical(loaded, sample().assign_attrs(loaded.attrs))
+    assert loaded.attrs.items() >= sample().attrs.items()
+    assert [loaded[name].dtype for name in ("single", "double", "feasible")] == ["F", "D", "?"]
+    assert loaded.attrs["format_version"] == 1 and loaded.attrs["commit"]
+    assert json.loads(loaded.attrs["versions"])["numpy"] == np.__version__
+
+
+def test_a_file_of_format_1_opens_whole():
+    loaded = fim.load(Path(__file__).with_name("format_1.nc"))
+    xr.testing.assert_equal(loaded, sample())
+    assert loaded.attrs.items() >= sample().attrs.items()
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path):
+    fim.save(sample(), tmp_path / "a.nc")
+    with pytest.raises((TypeError, ValueError)):
+        fim.save(xr.Dataset({"code": ("x", np.array([print], object))}), tmp_path / "a.nc")
+    xr.testing.assert_equal(fim.load(tmp_path / "a.nc"), sample())
+    assert [path.name for path in tmp_path.iterdir()] == ["a.nc"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: content[: len(content) // 2],
+        lambda content: b"",
+        lambda content: content.replace(np.float64(2.5).tobytes(), np.float64(3.5).tobytes()),
+    ],
+)
+def test_damage_is_named(tmp_path, damage):
+    path = tmp_path / "a.nc"
+    fim.save(sample(), path)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(DamagedFileError, match="a.nc is damaged"):
+        fim.load(path)
+
+
+def test_a_later_format_is_not_mistaken_for_damage(tmp_path):
+    fim.save(sample(), tmp_path / "a.nc")
+    with h5py.File(tmp_path / "a.nc", "r+") as file:
+        file.attrs["format_version"] = 2
+    with pytest.raises(ValueError, match="format version 2: upgrade"):
+        fim.load(tmp_path / "a.nc")

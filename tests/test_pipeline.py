@@ -1,0 +1,143 @@
+"""Parameter files, statistics and the way from a notebook to the report."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import pandas as pd
+import pypandoc
+import pytest
+import xarray as xr
+from profiles import project
+from scipy import stats
+
+import fim_lib as fim
+from fim_lib.experiments import pipeline, report
+from fim_lib.experiments.presenting import markdown_table
+from fim_lib.experiments.profile import read_profile
+from fim_lib.experiments.statistics import interval, ratio_interval
+
+CLEAN = "draws: 10\ntraining:\n  actor_learning_rate: 0.001\n  agent: sac\n  episodes: 8000\n"
+
+
+def read(folder, text, encoding="utf-8"):
+    (folder / "a.yaml").write_bytes(text.encode(encoding))
+    return read_profile(folder / "a.yaml")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "encoding"),
+    [
+        ("0.001", "1e-3", "utf-8"),
+        ("0.001", "1E-03", "utf-8-sig"),
+        ("\n", "  \r\n\r\n", "utf-16"),
+        ("8000", "8e3", "utf-8"),
+        ("8000", "8_000", "utf-8"),
+        ("10", "010", "utf-8"),
+        ("agent: sac", "Agent: SAC", "utf-8"),
+        ("draws", "# A title\n---\nsystem:\ndraws", "utf-8"),
+    ],
+)
+def test_a_profile_as_people_type_it(tmp_path, old, new, encoding):
+    assert read(tmp_path, CLEAN.replace(old, new), encoding) == read(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("episodes", "episode", "did you mean 'episodes'"),
+        ("draws", "drwas", "did you mean 'draws'"),
+        ("0.001", "0,001", "training.actor_learning_rate.*'0,001'"),
+        ("8000", "-5", "training.episodes"),
+        ("8000", "[1, 2]", "training.episodes"),
+        ("agent: sac", "episodes: 1", "line 5 gives 'episodes' a second time"),
+        ("  agent", "\tagent", "line 4"),
+        ("draws: 10", "seeds: [1, 1]", "seeds"),
+    ],
+)
+def test_a_faulty_profile_is_refused_by_name(tmp_path, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, CLEAN.replace(old, new))
+
+
+def test_the_paper_profile_is_table_1():
+    study = fim.Study("paper")
+    assert (study.system, study.training) == (fim.System(), fim.Training())
+    assert study.training.episodes == 8000 and len(study.seeds) >= 5 and study.draws >= 500
+
+
+def test_intervals_match_scipy_and_never_skip_a_failure():
+    a, b = np.random.default_rng(0).gamma(2, size=(2, 200))
+    first, second = (xr.DataArray(values, dims="draw") for values in (a, b))
+    for ours, statistic in [
+        (interval(first), lambda x, y: x.mean()),
+        (ratio_interval(first, second), lambda x, y: x.mean() / y.mean()),
+    ]:
+        theirs = stats.bootstrap((a, b), statistic, paired=True, method="percentile", rng=0)
+        np.testing.assert_allclose([ours.low, ours.high], theirs.confidence_interval, rtol=0.01)
+    assert interval(first.where(first > a.min()))["mean"].isnull()
+
+
+def test_a_label_in_a_table_stays_text():
+    label = "<script>a|b*c*</script> $x$ ![p](q)"
+    table = markdown_table(pd.DataFrame({"EE": [1.2345]}, index=[label]))
+    assert label in pypandoc.convert_text(table, "plain", report.READER, ["--columns=999"])
+    assert "<script>" not in pypandoc.convert_text(table, "html", report.READER)
+
+
+@pytest.fixture
+def path(tmp_path):
+    path = project(tmp_path)
+    cells = [
+        ('profile = "quick"\nrates = [1.0]', "parameters"),
+        ("import fim_lib as fim, matplotlib.pyplot as plt\nstudy = fim.Study(profile)", "other"),
+        ("plt.plot(rates); study.figure(plt.gcf(), 'mine', f'Sum {sum(rates)}.')", "report"),
+    ]
+    code = [nbformat.v4.new_code_cell(source, metadata={"tags": [tag]}) for source, tag in cells]
+    kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
+    (tmp_path / "notebooks").mkdir()
+    notebook = nbformat.v4.new_notebook(cells=code, metadata={"kernelspec": kernel})
+    nbformat.write(notebook, tmp_path / "notebooks" / "mine.ipynb")
+    return path
+
+
+def test_a_copied_notebook_reaches_the_report(path, tmp_path):
+    path.write_text(path.read_text() + "notebooks: {mine: {rates: [1e-1, 2]}}")
+    environment = os.environ | {"PROFILE": "tiny", "FIM_OUTPUT": ""}
+    command = [sys.executable, "-m", pipeline.__name__]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    page = (tmp_path / "reports" / "report.html").read_text()
+    assert "Sum 2.1." in page and "data:image/png" in page
+    assert "plt.plot" not in page and 'src="http' not in page
+    for name in ("report.pdf", "figures/mine.pdf"):
+        assert (tmp_path / "reports" / name).read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{mine: {rate: [1]}}", "did you mean 'rates'"),
+        ("{mien: {}}", "did you mean 'mine'"),
+        ("{mine: {rates: 3}}", "rates of mine.ipynb must be a list"),
+    ],
+)
+def test_a_notebooks_parameters_are_checked_before_any_work(path, monkeypatch, text, message):
+    monkeypatch.setattr(os, "environ", os.environ | {"FIM_OUTPUT": ""})
+    path.write_text(path.read_text() + f"notebooks: {text}")
+    with pytest.raises(ValueError, match=message):
+        pipeline.run(str(path))
+    assert not (path.parents[1] / "reports").exists()
+
+
+def test_importing_the_library_loads_no_notebook_or_report_stack():
+    code = "import sys, fim_lib; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"matplotlib", "IPython", "papermill", "pypandoc", "typst"} & set(loaded)
+
+
+def test_every_notebook_stores_outputs_for_nbval():
+    for notebook in pipeline.find_notebooks(Path(__file__).parents[1]):
+        assert any(cell.get("outputs") for cell in nbformat.read(notebook, 4).cells), notebook
