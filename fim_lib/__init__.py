@@ -16,19 +16,18 @@ from fim_lib.model.evaluation import evaluate
 from fim_lib.model.metrics import score
 from fim_lib.model.physics import Allocation
 from fim_lib.model.system import System
+from fim_lib.solvers.baselines import random_allocation, random_surfaces, zero_forcing
+from fim_lib.solvers.bound import upper_bound
 from fim_lib.solvers.solve import solve
 
 __all__ = [
-    "Run",
-    "Study",
-    "Training",
-    "load",
-    "save",
-    "train",
     "Allocation",
     "Rays",
+    "Run",
     "Scene",
+    "Study",
     "System",
+    "Training",
     "agent_method",
     "allocation_dataset",
     "channel_tensors",
@@ -39,9 +38,16 @@ __all__ = [
     "estimate_channels",
     "evaluate",
     "export",
+    "load",
+    "random_allocation",
+    "random_surfaces",
     "read_scene",
+    "save",
     "score",
     "solve",
     "summarise",
     "to_latex",
+    "train",
+    "upper_bound",
+    "zero_forcing",
 ]

@@ -49,6 +49,16 @@ def look(system: System, links: Links, height: Tensor) -> Scene:
     return Scene(gain, overlap, circuit_power(system, height)[..., None], efficiency)
 
 
+def bytes_per_start(system: System) -> int:
+    """Roughly the working memory of `improve`."""
+    return 80 * (MOVES * system.users_per_subcarrier**2 + system.users**2) * system.subcarriers
+
+
+def budgeted(system: System, power: Tensor) -> Tensor:
+    """The sums of the slots' `power` that (3d) limits, with its axes kept."""
+    return power.sum((2, 3) if system.power_budget == "total" else 2, keepdim=True)
+
+
 def _lookup(table: Tensor, index: Tensor) -> Tensor:
     return table.expand(*index.shape[:2], -1, *index.shape[3:]).gather(2, index)
 
@@ -58,10 +68,10 @@ def _kept_by_zero_forcing(system: System, overlap: Tensor, user: Tensor) -> Tens
     slots = user.shape[2]
     if slots == 2:
         pair = user[:, :, :1] * (system.users + 1) + user[:, :, 1:]
-        return (1 - _lookup(squared(overlap), pair)).clamp(min=1e-4)
+        return (1 - _lookup(squared(overlap), pair)).clamp(min=1e-7)
     pairs = (user[:, :, :, None] * (system.users + 1) + user[:, :, None]).flatten(2, 3)
     gram = _lookup(overlap, pairs).movedim(2, -1).unflatten(-1, (slots, slots))
-    gram.diagonal(dim1=-2, dim2=-1).fill_(1 + 1e-4)
+    gram.diagonal(dim1=-2, dim2=-1).fill_(1 + 1e-7)
     return 1 / torch.linalg.inv(gram).diagonal(dim1=-2, dim2=-1).real.movedim(-1, 2)
 
 
@@ -88,10 +98,9 @@ def estimate(system: System, scene: Scene, user: Tensor, efficiency: Tensor) -> 
     least = owed.expm1() / gain
     level = system.amplifier_efficiency / (math.log(2) * efficiency.clamp(min=1e-100))
     extra = (level[..., None, None, None] - 1 / gain - least).clamp(min=0) * free
-    budgeted = (2, 3) if system.power_budget == "total" else (2,)
-    needed = least.sum(budgeted, keepdim=True)
+    needed = budgeted(system, least)
     room = (system.max_power_w - needed).clamp(min=0)
-    power = least + extra * (room / (extra.sum(budgeted, keepdim=True) + 1e-100)).clamp(max=1)
+    power = least + extra * (room / (budgeted(system, extra) + 1e-100)).clamp(max=1)
 
     sinr = heard = power * gain
     residual = system.sic_residual if system.access == "noma" else 1.0

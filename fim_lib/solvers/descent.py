@@ -10,9 +10,8 @@ from fim_lib.solvers.search import choose
 
 STEPS = 5  # Between updates of the multipliers.
 MARGIN = 1e-3  # Aiming this far inside the constraints makes the last iterates feasible.
-PENALTY = 2.0
-GROWTH = 1.25
-SCALE = 2.0
+PENALTY, GROWTH = 2.0, 1.25  # On violations: at first, and its factor after each update.
+SCALE = 2.0  # The first inverse Hessian, as a multiple of I.
 
 # From x (..., X) to a value to maximise (...,) and slacks that must not be negative (..., C).
 Problem = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -24,7 +23,7 @@ class Descent(NamedTuple):
     x: Tensor  # (..., X)
     merit: Tensor  # (...,), the augmented Lagrangian, which estimates the value to come
     multiplier: Tensor  # (..., C)
-    left: Tensor  # (..., J, X); the inverse Hessian is I + leftᵀ·right
+    left: Tensor  # (..., J, X); the inverse Hessian is SCALE·I + leftᵀ·right
     right: Tensor  # (..., J, X)
     best: Tensor  # (..., X), the best feasible x so far, or else the least infeasible
     standing: Tensor  # (...,), its rank
@@ -41,7 +40,7 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
 
 
 def descend(problem: Problem, state: Descent, ambition: float = 1.0) -> Descent:
-    """STEPS steps and one update of the multipliers.
+    """STEPS steps on `ambition` times the value, and one update of the multipliers.
 
     Each step costs one evaluation: a trial that fails is not taken, but still updates the Hessian,
     and the next is shorter. The Hessian is kept as its updates, so the cost is linear in X.

@@ -95,7 +95,7 @@ def exchanges(
 def polish(
     system: System, channels: Channels, start: refine.Start, first: Tensor, sizes: Sequence[int]
 ) -> tuple[refine.Start, descent.Descent]:
-    """Descend, keeping the best `sizes` in turn and one in the end. The first start is at `first`."""
+    """Descend, keeping the best `sizes` in turn and one in the end. Start 0 has x = `first`."""
     x = first.new_zeros(*start.user.shape[:2], refine.variables(system))
     x[:, :1] = first
     state = descent.begin(x)

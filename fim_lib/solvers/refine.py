@@ -16,6 +16,8 @@ from fim_lib.model import surface
 from fim_lib.model.metrics import circuit_power, stream_sinr
 from fim_lib.model.physics import Allocation, Channels, channel_rows, product, squared
 from fim_lib.model.system import System
+from fim_lib.solvers.assignment import budgeted
+from fim_lib.solvers.descent import Problem
 from fim_lib.solvers.sweeps import laid_out
 
 TINY = 1e-150
@@ -45,29 +47,38 @@ def variables(system: System) -> int:
     return sum(map(math.prod, _shapes(system)))
 
 
-def _slot_rows(system: System, rows: Tensor, user: Tensor) -> Tensor:
+def slot_rows(system: System, rows: Tensor, user: Tensor) -> Tensor:
+    """The row (D, S, L, N, M) of the user in each slot."""
     index = user.clamp(max=system.users - 1)[..., None].expand(*user.shape, rows.shape[-1])
     return laid_out(system, rows.conj().gather(2, index)).conj()
 
 
-def _unit(vectors: Tensor) -> Tensor:
+def unit(vectors: Tensor) -> Tensor:
+    """`vectors` scaled to norm 1 on the last axis; zero stays zero."""
     return vectors * (squared(vectors).sum(-1, keepdim=True) + TINY).rsqrt()
 
 
 def _matched_beams(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Unit beams (..., N, L, M) in phase with the last slot's, and their overlap with it."""
-    beams = _unit(rows.conj().transpose(-3, -2))
+    beams = unit(rows.conj().transpose(-3, -2))
     overlap = (beams.conj() * beams[..., -1:, :]).sum(-1, keepdim=True) + 1e-12
     return beams * overlap.sgn(), overlap.abs()[..., 0]
 
 
 def make_start(
-    system: System, height: Tensor, scattering: Tensor, rows: Tensor, user: Tensor, sinr: Tensor,
+    system: System,
+    height: Tensor,
+    scattering: Tensor,
+    rows: Tensor,
+    user: Tensor,
+    sinr: Tensor,
     power: Tensor,
 ) -> Start:
     """Order the slots, and set powers and beams that come near the estimated `sinr`."""
-    rows = _slot_rows(system, rows.expand(*user.shape[:2], -1, -1, -1), user)
-    gain, order = torch.where(user < system.users, squared(rows).sum(-1), -1).sort(dim=2, stable=True)
+    rows = slot_rows(system, rows.expand(*user.shape[:2], -1, -1, -1), user)
+    gain, order = torch.where(user < system.users, squared(rows).sum(-1), -1).sort(
+        dim=2, stable=True
+    )
     user, sinr, power = (part.gather(2, order) for part in (user, sinr, power))
     rows, floor = rows.gather(2, order[..., None].expand_as(rows)), 1 / gain.clamp(min=1e-100)
     slots = user.shape[2]
@@ -97,16 +108,22 @@ def _moved_surface(system: System, scattering: Tensor, change: Tensor) -> Tensor
         phases = entries.angle() + torch.stack([common, common + relative], dim=-2)
         return surface.diagonal_scattering(system, split, phases)
     # Cholesky, as the polar factor's SVD has no gradient where singular values are equal.
-    blocks = scattering + torch.complex(*change.unbind(-1)) * surface.wiring(system, system.group_size)
+    blocks = scattering + torch.complex(*change.unbind(-1)) * surface.wiring(
+        system, system.group_size
+    )
     factor, _ = torch.linalg.cholesky_ex((blocks.mH @ blocks).sum(2, keepdim=True), upper=True)
     return torch.linalg.solve_triangular(factor, blocks, upper=True, left=False)
 
 
-def _decode(system: System, channels: Channels, start: Start, x: Tensor) -> tuple[Allocation, Tensor]:
+def _decode(
+    system: System, channels: Channels, start: Start, x: Tensor
+) -> tuple[Allocation, Tensor]:
     """The allocation over slots at x, and the slots' rows."""
     shapes = _shapes(system)
     parts = laid_out(system, x).split([math.prod(shape) for shape in shapes], dim=-1)
-    lift, change, log_power, steer = (p.unflatten(-1, s) for p, s in zip(parts, shapes, strict=True))
+    lift, change, log_power, steer = (
+        p.unflatten(-1, s) for p, s in zip(parts, shapes, strict=True)
+    )
     height, scattering, span = start.height, start.scattering, system.morphing_range_wavelengths
     if span:
         angle = (height / span).sqrt().asin().clamp(0.02, math.pi / 2 - 0.02)
@@ -114,12 +131,11 @@ def _decode(system: System, channels: Channels, start: Start, x: Tensor) -> tupl
     if system.ris != "none":
         scattering = _moved_surface(system, scattering, change)
     rows = channel_rows(system, channels, laid_out(system, height), laid_out(system, scattering))
-    rows, assigned = _slot_rows(system, rows, start.user), (start.user < system.users).to(x)
+    rows, assigned = slot_rows(system, rows, start.user), (start.user < system.users).to(x)
 
     # Power passes unchanged up to half the budget, and beyond that tends smoothly to the budget.
     power = start.power * log_power.exp() * assigned
-    budgeted = (2, 3) if system.power_budget == "total" else (2,)
-    load = (power.sum(budgeted, keepdim=True) / system.max_power_w).clamp(min=0.5)
+    load = (budgeted(system, power) / system.max_power_w).clamp(min=0.5)
     power = power * (1 - 0.5 / (load + 0.5) ** 2) / load
 
     if system.access == "oma":
@@ -133,7 +149,7 @@ def _decode(system: System, channels: Channels, start: Start, x: Tensor) -> tupl
     else:
         mix = start.mix + torch.complex(*steer.unbind(-1)) / 2
         beam = product(mix, _matched_beams(rows)[0]).transpose(2, 3)
-    beam = _unit(beam) * ((power + TINY).sqrt() * assigned)[..., None]
+    beam = unit(beam) * ((power + TINY).sqrt() * assigned)[..., None]
     return Allocation(height, beam, assigned, scattering), rows
 
 
@@ -152,7 +168,9 @@ def _value_and_slack(
 
     slacks = [torch.ones_like(x[..., :1])]
     if system.min_rate:
-        total = x.new_zeros(*x.shape[:2], system.users + 1).scatter_add(2, start.user.flatten(2), rate)
+        total = x.new_zeros(*x.shape[:2], system.users + 1).scatter_add(
+            2, start.user.flatten(2), rate
+        )
         slacks.append((total[..., :-1] / system.min_rate + 1e-9).log())
     if system.access.startswith("noma"):
         louder = ((cross + TINY) / (own[..., None, :] + TINY)).log()
@@ -163,15 +181,21 @@ def _value_and_slack(
     return system.subcarriers * (efficiency + TINY).log(), torch.cat(slacks, dim=-1)
 
 
-def problem(system: System, channels: Channels, start: Start):
+def problem(system: System, channels: Channels, start: Start) -> Problem:
     """The function of x that `descend` takes."""
     start = Start(*(laid_out(system, part) for part in start))
     return partial(_value_and_slack, system, channels, start)
 
 
-def allocation_at(system: System, channels: Channels, start: Start, x: Tensor) -> Allocation:
-    """The allocation over users at x."""
-    slots, _ = _decode(system, channels, start, x)
-    holds = (start.user[:, :, :, None] == torch.arange(system.users)[:, None]).to(x)
+def by_user(system: System, slots: Allocation, user: Tensor) -> Allocation:
+    """An allocation over slots as one over users."""
+    holds = (user[:, :, :, None] == torch.arange(system.users)[:, None]) * slots.assigned[
+        :, :, :, None
+    ]
     beam = (holds[..., None] * slots.beam[:, :, :, None]).sum(2)
     return slots._replace(beam=beam, assigned=holds.amax(2))
+
+
+def allocation_at(system: System, channels: Channels, start: Start, x: Tensor) -> Allocation:
+    """The allocation over users at x."""
+    return by_user(system, _decode(system, channels, start, x)[0], start.user)

@@ -13,9 +13,8 @@ from fim_lib.solvers import sweeps
 from fim_lib.solvers.closed_form import closed_form
 
 # How many starts take each sweep: first from random surfaces, then from changes to the best one.
-EXPLORE = (36, 36, 16, 8, 4, 2)
+EXPLORE = (46, 46, 24, 14, 8, 4, 2)
 EXCHANGE = (9, 7, 4, 2, 1, 1, 1, 1, 1)
-SIDE=1.5
 TIE = 1e-11  # Values this close are equal, so that rounding decides nothing.
 
 
@@ -85,48 +84,63 @@ def start_at(
     system: System, height: Tensor, scattering: Tensor, gain: Tensor, favour: Tensor
 ) -> Point:
     """Starts that give each subcarrier to the user with the largest `gain` times `favour`."""
-    user = (gain * favour).max(2).indices
-    value, weight = sweeps.gain_weights(system, sweeps.of_user(gain[..., None], user)[..., 0], height)
+    user, gain = sweeps.holders(gain, favour)
+    value, weight = sweeps.gain_weights(system, gain, height)
     height, scattering = (x.expand(*value.shape, *x.shape[2:]) for x in (height, scattering))
     return Point(height, scattering, user, weight, torch.full_like(value, -1))
 
 
 def climb(
-    system: System, channels: Channels, grid: sweeps.Grid, point: Point, sizes: Sequence[int]
+    system: System,
+    channels: Channels,
+    grid: sweeps.Grid,
+    point: Point,
+    sizes: Sequence[int],
+    favour: Tensor | None = None,
 ) -> Point:
     """Sweep from each start, keeping the best `sizes` in turn. Returns the best point met, S = 1.
 
-    A start's stride grows while its EE rises, and is halved when it overshoots.
+    `favour` tilts the choice of users in the first sweep. A start's stride grows while its EE
+    rises, and is halved when it overshoots.
     """
     best = Point(*(part[:, :1] for part in point))
     stride = torch.ones_like(point.value)
-    for keep in [*sizes[1:], 0]:
+    for sweep, keep in enumerate([*sizes[1:], 0]):
         height, scattering, user, weight, last = point
         if system.morphing_range_wavelengths:
             fields = sweeps.grid_fields(system, channels, grid, scattering, user, weight)
             peak = sweeps.best_heights(system, grid, fields)
             height = torch.lerp(height, peak, stride.clamp(max=1)[..., None])
         links = sweeps.links_at(system, channels, height, scattering)
-        gain, user = links.gain.max(2)
+        user, gain = sweeps.holders(links.gain, None if sweep else favour)
         value, weight = sweeps.gain_weights(system, sweeps.laid_out(system, gain), height)
-        point = Point(height, scattering, user, weight, value)
-
-        order = distinct_leaders(value, traits(user, height), max(keep, 1))
-        best = higher(best, Point(*(pick(part, order[:, :1]) for part in point)))
+        point, top = Point(height, scattering, user, weight, value), leaders(value, 1)
+        best = higher(best, Point(*(pick(part, top) for part in point)))
         if not keep:
             break
-        grown = torch.where(last < 0, 1.0, (1.3 * stride).clamp(max=1.6))
-        stride = pick(torch.where(value >= last * (1 - TIE), grown, stride / 2), order)
-        point = Point(*(pick(part, order) for part in point))
+
+        promise = value
+        if sweep:
+            rose = value >= last * (1 - TIE)
+            stride = torch.where(rose, (1.3 * stride).clamp(max=1.6), stride / 2)
+            promise = value + (keep > 4) * (value - last).abs() / 2
+        order = distinct_leaders(promise, traits(user, height), keep)
+        point, stride = Point(*(pick(part, order) for part in point)), pick(stride, order)
         if system.ris != "none":
-            gradient = sweeps.surface_gradient(system, channels, links, user, weight)
-            moved = sweeps.move_surface(system, point.scattering, pick(gradient, order), stride)
+            gradient = pick(sweeps.surface_gradient(system, channels, links, user, weight), order)
+            moved = sweeps.move_surface(
+                system, point.scattering, gradient, stride if sweep else None
+            )
             point = point._replace(scattering=moved)
     return best
 
 
 def exchanges(
-    system: System, channels: Channels, best: Point | Allocation, starts: int, generator: torch.Generator
+    system: System,
+    channels: Channels,
+    best: Point | Allocation,
+    starts: int,
+    generator: torch.Generator,
 ) -> Point:
     """Starts near `best`.
 
@@ -162,14 +176,17 @@ def search(
     generator = torch.Generator().manual_seed(0)
     explore, exchange = scaled(EXPLORE, effort), scaled(EXCHANGE, effort)
 
-    gain = sweeps.mean_gain(system, channels)
+    if system.ris in ("reflect", "none"):  # With no energy split to choose, there are fewer hills.
+        explore = [math.ceil(0.6 * size) for size in explore]
+
+    gain = sweeps.mean_gain(channels)
     shape = (explore[0], system.users, system.subcarriers)
-    favour = (0.8 * torch.randn(shape, generator=generator, dtype=gain.dtype)).exp()
+    favour = (1.1 * torch.randn(shape, generator=generator, dtype=gain.dtype)).exp()
     if reflected is not None:
-        favour[:, : system.users_transmit] *= SIDE
+        favour[:, : system.users_transmit] *= 2
     flat = gain.new_zeros(1, 1, system.antennas)
     point = start_at(system, flat, random_scattering(system, explore[0], generator), gain, favour)
-    best = climb(system, channels, grid, point, explore)
+    best = climb(system, channels, grid, point, explore, favour**0.4)
 
     if len(exchange) > 1:
         centres = [best] if reflected is None else [best, reflected]

@@ -49,7 +49,7 @@ def decide(
 def _optimum(
     system: System, channels: Channels, effort: float, known: dict[System, Allocation]
 ) -> Allocation:
-    """Solve `system`, and keep the optimum of a reflect-only surface or of OMA where it is better."""
+    """Solve `system`, keeping the optimum of a reflect-only surface or OMA where it is better."""
     if system in known:
         return known[system]
     narrower: dict[str, Allocation] = {}
@@ -84,8 +84,8 @@ def solve(system: System, channels: xr.Dataset, effort: float = 1.0) -> xr.Datas
         """The assignments tried at once, and the Hessian's updates."""
         if not closed_form_obstacle(system):
             return 0
-        pairs = system.users_per_subcarrier**2 * system.subcarriers
-        return 80 * assignment.MOVES * pairs + 8 * width * descent.STEPS**2 * refine.variables(system)
+        hessian = 8 * width * descent.STEPS**2 * refine.variables(system)
+        return assignment.bytes_per_start(system) + hessian
 
     def rule(tensors: Channels) -> Allocation:
         return _optimum(system, tensors, effort, {})

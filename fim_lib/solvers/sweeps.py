@@ -78,14 +78,15 @@ def links_at(system: System, channels: Channels, height: Tensor, scattering: Ten
     return Links(rows, bs_ris, gain)
 
 
-def mean_gain(system: System, channels: Channels) -> Tensor:
-    """Each link's gain (D, 1, U, N) if its paths add in power, with the surface wholly on its side."""
+def path_power(paths: physics.Paths) -> Tensor:
+    """The gain (D, 1, R, N) over all antennas if the paths add in power."""
+    return (squared(paths.gain) * squared(paths.steering).sum(-1)[..., None, :]).sum(-1)
 
-    def power(paths: physics.Paths) -> Tensor:
-        return (squared(paths.gain) * squared(paths.steering).sum(-1)[..., None, :]).sum(-1)
 
-    cascaded = squared(channels.ris_user) * power(channels.bs_ris).mT[:, :, None]
-    return power(channels.direct) + cascaded.sum(-1)
+def mean_gain(channels: Channels) -> Tensor:
+    """Each link's `path_power` (D, 1, U, N), with the surface wholly on its side."""
+    cascaded = squared(channels.ris_user) * path_power(channels.bs_ris).mT[:, :, None]
+    return path_power(channels.direct) + cascaded.sum(-1)
 
 
 def of_user(values: Tensor, user: Tensor) -> Tensor:
@@ -97,8 +98,17 @@ def of_user(values: Tensor, user: Tensor) -> Tensor:
     return values.gather(2, index)[:, :, 0]
 
 
+def holders(gain: Tensor, favour: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """On each subcarrier, the user with the largest `gain` times `favour`, and its gain."""
+    if favour is None:
+        largest, user = gain.max(2)
+        return user, largest
+    user = (gain * favour).max(2).indices
+    return user, of_user(gain[..., None], user)[..., 0]
+
+
 def gain_weights(system: System, gain: Tensor, height: Tensor) -> tuple[Tensor, Tensor]:
-    """EE (D, S) on gains (D, S, N), and ω (D, S, N), the circuit power that a unit of gain is worth."""
+    """EE (D, S) on gains (D, S, N), and ω: the circuit power that a unit of each gain is worth."""
     power, efficiency = water_fill(system, gain, circuit_power(system, height))
     worth = math.log(2) * efficiency[..., None] * (1 + power * gain)
     return efficiency, power / worth.clamp(min=torch.finfo(gain.dtype).tiny)
@@ -134,7 +144,9 @@ def surface_gradient(
     )
 
 
-def move_surface(system: System, scattering: Tensor, gradient: Tensor, stride: Tensor | None = None) -> Tensor:
+def move_surface(
+    system: System, scattering: Tensor, gradient: Tensor, stride: Tensor | None = None
+) -> Tensor:
     """Go `stride` (D, S) times the way to the feasible Φ that is best aligned with `gradient`."""
     target = align(system, gradient + 1e-10 * scattering)  # What has no gradient stays.
     if stride is None:
