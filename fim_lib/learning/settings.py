@@ -13,7 +13,7 @@ Width = Annotated[int, Field(ge=1, le=65536)]
 class Training(Settings):
     """What `train` takes besides the system, the seeds and the device."""
 
-    agent: Literal["sac", "meta_sac", "ddpg", "meta_ddpg"] = "meta_sac"
+    agent: Literal["sac", "meta_sac", "ddpg", "meta_ddpg", "unfolded"] = "meta_sac"
     reward: Literal["aiw", "fixed", "as_printed"] = "aiw"
     actions: Literal["polar", "surfaces", "as_printed"] = "polar"
     protocol: Literal["fixed", "fresh"] = "fixed"
@@ -48,8 +48,16 @@ class Training(Settings):
     def _one_width_means_two_layers(cls, value: Any) -> Any:
         return (value, value) if isinstance(value, int | float | str) else value
 
+    @model_validator(mode="before")
+    @classmethod
+    def _unfolded_learns_from_fresh_draws(cls, values: Any) -> Any:
+        unfolded = isinstance(values, dict) and values.get("agent") == "unfolded"
+        return {"protocol": "fresh", **values} if unfolded else values
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if self.agent == "unfolded" and self.protocol != "fresh":
+            raise ValueError("agent='unfolded' needs protocol='fresh'")
         if self.replay_capacity < self.steps_per_episode:
             raise ValueError("replay_capacity must hold at least steps_per_episode steps")
         if self.change != "none" and self.protocol != "fixed":

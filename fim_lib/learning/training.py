@@ -16,6 +16,7 @@ from fim_lib.learning.environment import protocol_arrays
 from fim_lib.learning.policy import Policy
 from fim_lib.learning.settings import Training
 from fim_lib.learning.trainer import Trainer
+from fim_lib.learning.unfolded import UnfoldedPolicy, UnfoldedTrainer
 from fim_lib.model import datasets
 from fim_lib.model.channels import whole_number
 from fim_lib.model.datasets import Method
@@ -58,6 +59,8 @@ class Run:
             raise ValueError(f"say which {run.diverged.dims[0]} the policy should have")
         if run.diverged:
             raise ValueError(f"the run with seed {seed} diverged, so it has no policy")
+        if self.training.agent == "unfolded":
+            return UnfoldedPolicy(torch.tensor(run["weights"].values))
         return Policy(self.system, self.training, torch.tensor(run["weights"].values))
 
 
@@ -97,11 +100,13 @@ def optimum(system: System, training: Training, seeds: Sequence[int]) -> xr.Data
 
 def make_trainer(
     system: System, training: Training, seeds: Sequence[int], rates: Sequence[float], device: str
-) -> Trainer:
+) -> Trainer | UnfoldedTrainer:
     """The trainer of the chosen agent.
 
     A trainer has `episode()`, `done`, `finished`, `state()` and `results()`; nothing else is used.
     """
+    if training.agent == "unfolded":
+        return UnfoldedTrainer(system, training, seeds, rates)
     return Trainer(system, training, seeds, rates, choose_device(device))
 
 

@@ -1,0 +1,212 @@
+"""`agent="unfolded"`: three of the solver's sweeps, with a learned start and learned steps.
+
+Every weight is shared over users, subcarriers, elements and antennas, so one policy fits any size.
+Training follows the gradient of EE through the model. docs/solvers.md has the details.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from fim_lib.learning.settings import Training
+from fim_lib.learning.trainer import OUTCOMES, mean_outcomes, scored_episodes
+from fim_lib.model import datasets, physics
+from fim_lib.model.channels import draw_arrays, estimate_arrays
+from fim_lib.model.memory import require_memory
+from fim_lib.model.metrics import score
+from fim_lib.model.physics import Allocation, Channels
+from fim_lib.model.system import System
+from fim_lib.solvers import search, sweeps
+from fim_lib.solvers.closed_form import closed_form, closed_form_obstacle
+from fim_lib.solvers.solve import decide
+
+STARTS, LAYERS, FEATURES, HIDDEN = 12, 3, 6, 16
+RATE_FACTOR = 200  # Its few weights are of order one, so Adam steps by this times the actor's rate.
+SHARPNESS = 200  # Of the soft maximum over the starts' log EE.
+SHAPES = {
+    "inner": (FEATURES, HIDDEN),
+    "outer": (HIDDEN, STARTS),
+    "lift": (STARTS,),
+    "turn": (STARTS,),
+    "height_stride": (LAYERS, STARTS),
+    "surface_stride": (LAYERS - 1, STARTS),
+    "greed": (LAYERS, STARTS),
+}
+
+
+def initial_weights(seed: int) -> Tensor:
+    """The policy before learning: spread-out starts, plain sweeps, and users tilted at random."""
+    generator = torch.Generator().manual_seed(seed)
+    parts = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in SHAPES.items()}
+    for name in ("inner", "outer"):
+        parts[name].normal_(0, SHAPES[name][0] ** -0.5, generator=generator)
+    parts["lift"] += torch.linspace(-2, 2, STARTS)
+    parts["turn"] += torch.tensor([0.0, 2.0, -2.0]).repeat(STARTS // 3)
+    return torch.cat([part.flatten() for part in parts.values()])
+
+
+def _require_closed_form(system: System) -> None:
+    if obstacle := closed_form_obstacle(system):
+        raise ValueError(f"agent='unfolded' ends in the closed form, which {obstacle} rules out")
+
+
+def _shares(system: System, channels: Channels, gain: Tensor, w: dict[str, Tensor]) -> Tensor:
+    """How each start divides each subcarrier among the users, (D, S, U, N)."""
+    total = gain[:, 0].log()
+    relative = total - total.amax(1, keepdim=True)
+    direct = sweeps.path_power(channels.direct)[:, 0] / gain[:, 0]
+    side = 2.0 * physics.user_sector(system)[:, None].to(total) - 1
+    features = (relative, direct, relative.mean(2, True), direct.mean(2, True), side, side**2)
+    tilt = (torch.stack(torch.broadcast_tensors(*features), -1) @ w["inner"]).tanh() @ w["outer"]
+    return (2 * (relative[..., None] + tilt)).movedim(-1, 1).softmax(2)
+
+
+def _first_surface(system: System, channels: Channels, height: Tensor, weight: Tensor) -> Tensor:
+    """The gradient at Φ = 0 of the gains of all links, each times its `weight` (D, S, U, N)."""
+    direct, bs_ris = (physics.array_response(paths, height) for paths in channels[:2])
+    towards = torch.einsum("dsknm,dsunm->dsunk", bs_ris, direct.conj())
+    on_side = physics.user_sector(system)[:, None] == torch.arange(2)
+    leaving = (weight[..., None] * channels.ris_user)[:, :, :, :, None] * on_side[:, None, :, None]
+    blocks = (system.groups, system.group_size)
+    towards, leaving = towards.unflatten(-1, blocks), leaving.unflatten(-1, blocks)
+    return torch.einsum("dsunzgi,dsungj->dszgij", leaving, towards)
+
+
+def unfold(system: System, channels: Channels, weights: Tensor) -> tuple[Allocation, Tensor]:
+    """The best start's allocation, with S = 1, and the EE (D, S) of every start."""
+    parts = weights.split([math.prod(shape) for shape in SHAPES.values()])
+    w = {name: part.view(shape) for (name, shape), part in zip(SHAPES.items(), parts, strict=True)}
+    grid = sweeps.make_grid(system, channels, sweeps.grid_size(system))
+    gains, span = sweeps.mean_gain(channels) + 1e-100, system.morphing_range_wavelengths
+    shares = _shares(system, channels, gains, w)
+    height = span * w["lift"].sigmoid()[:, None].expand(len(gains), -1, system.antennas)
+    blocks = _first_surface(system, channels, height, shares / gains)
+    scattering = sweeps.align(system, blocks * physics.phasor(w["turn"]).view(-1, 1, 1, 1, 1))
+    user, gain = sweeps.holders(gains, shares / gains)
+
+    def worth(gain: Tensor, layer: int) -> Tensor:
+        """ω, in place of water-filling. Greed 0 is its form at high SNR, and greed 1 at low."""
+        share = (w["greed"][layer, :, None] * gain.log()).softmax(-1)
+        return system.static_power_w / 3 * (share + 1e-12) / gain
+
+    weight = worth(gain, 0)
+    for layer in range(LAYERS):
+        if span:
+            fields = sweeps.grid_fields(system, channels, grid, scattering, user, weight)
+            peak = sweeps.best_heights(system, grid, fields)
+            height = torch.lerp(height, peak, 1 + w["height_stride"][layer, :, None]).clamp(0, span)
+        links = sweeps.links_at(system, channels, height, scattering)
+        user, gain = sweeps.holders(links.gain)
+        if layer + 1 < LAYERS:
+            weight = worth(gain + 1e-100, layer + 1)
+            if system.ris != "none":
+                gradient = sweeps.surface_gradient(system, channels, links, user, weight)
+                stride = 1 + w["surface_stride"][layer]
+                scattering = sweeps.move_surface(system, scattering, gradient, stride)
+    efficiency = sweeps.gain_weights(system, gain, height)[0]
+    top = search.leaders(efficiency.detach(), 1)
+    best = (search.pick(part.detach(), top) for part in (links.rows, height, scattering))
+    return closed_form(system, *best), efficiency
+
+
+@dataclass(frozen=True, eq=False)
+class UnfoldedPolicy:
+    """The unfolded sweeps as a method, for a system of any size."""
+
+    weights: Tensor
+
+    def __call__(self, system: System, channels: xr.Dataset) -> xr.Dataset:
+        def rule(tensors: Channels) -> Allocation:
+            _require_closed_form(system)
+            return unfold(system, tensors, self.weights)[0]
+
+        return decide(system, channels, rule, 2 * STARTS)
+
+
+class UnfoldedTrainer:
+    """An episode is one new draw, and every `batch_size` episodes make one step of Adam."""
+
+    def __init__(
+        self, system: System, training: Training, seeds: Sequence[int], rates: Sequence[float]
+    ) -> None:
+        _require_closed_form(system)
+        arrays = draw_arrays(system, 0, slice(0, 1))
+        draws = max(LAYERS * min(training.batch_size, training.episodes), training.score_draws)
+        logs = 4 * len(seeds) * training.episodes * len(OUTCOMES)
+        require_memory(STARTS * draws * datasets.bytes_per_draw(system, arrays) + logs, "training")
+        self.system, self.training, self.seeds, self.rates = system, training, seeds, rates
+        self.device, self.done = torch.device("cpu"), 0
+        self.scored = scored_episodes(training).tolist()
+        self.weights = torch.stack([initial_weights(seed) for seed in seeds])
+        self.moments = self.weights.new_zeros(len(seeds), 2, self.weights.shape[1])
+        self.log = torch.zeros(len(seeds), training.episodes, len(OUTCOMES))
+        self.scores = torch.zeros(len(seeds), len(self.scored), len(OUTCOMES))
+
+    @property
+    def finished(self) -> bool:
+        """Whether every episode has been played."""
+        return self.done == self.training.episodes
+
+    def episode(self) -> None:
+        """Count one draw; learn if it completes a batch, and score if that is due."""
+        self.done += 1
+        for run, seed in enumerate(self.seeds):
+            if self.done % self.training.batch_size == 0 or self.finished:
+                self._update(run)
+            if self.done in self.scored:
+                arrays = draw_arrays(self.system, seed, slice(0, self.training.score_draws))
+                outcomes = self._play(arrays, self.weights[run])[0]
+                self.scores[run, self.scored.index(self.done)] = outcomes.mean(0)
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors that, with `done`, are a complete checkpoint."""
+        return {name: getattr(self, name) for name in ("weights", "moments", "log", "scores")}
+
+    def results(self) -> xr.Dataset:
+        """The history over `run`, with each run's `weights`. The reward is EE itself."""
+        variables = {}
+        for index, (name, unit) in enumerate(OUTCOMES.items()):
+            scored = "score" if name == "feasible_energy_efficiency" else f"score_{name}"
+            units = {"units": unit}
+            variables[name] = xr.Variable(("run", "episode"), self.log[..., index].numpy(), units)
+            values = self.scores[..., index].numpy()
+            variables[scored] = xr.Variable(("run", "scored_episode"), values, units)
+        variables["reward"], plain = variables["energy_efficiency"], {"units": "1"}
+        variables["diverged"] = xr.Variable("run", ~self.weights.isfinite().all(1).numpy(), plain)
+        variables["weights"] = xr.Variable(("run", "parameter"), self.weights.numpy(), plain)
+        episodes = np.arange(1, self.training.episodes + 1)
+        return xr.Dataset(variables, {"episode": episodes, "scored_episode": self.scored})
+
+    def _play(self, arrays: datasets.Arrays, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """(D, OUTCOMES) on the true channels, and each start's EE on the estimate."""
+        true, seen = (
+            datasets.channels_from_arrays(self.system, values).map(lambda x: x[:, None])
+            for values in (arrays, estimate_arrays(self.system, arrays))
+        )
+        allocation, efficiency = unfold(self.system, seen, weights)
+        return mean_outcomes(score(self.system, true, allocation), len(efficiency)), efficiency
+
+    def _update(self, run: int) -> None:
+        size = self.training.batch_size
+        step = math.ceil(self.done / size)
+        draws = slice((step - 1) * size, self.done)
+        weights = self.weights[run].clone().requires_grad_()
+        arrays = draw_arrays(self.system, self.seeds[run], draws, training=True)
+        self.log[run, draws], efficiency = self._play(arrays, weights)
+        if not efficiency.requires_grad:  # A rigid array with no RIS leaves nothing to learn.
+            return
+        # Only starts that nearly win are taught, so they stay different.
+        objective = (SHARPNESS * (efficiency + 1e-100).log()).logsumexp(1).mean() / SHARPNESS
+        gradient = torch.autograd.grad(objective, weights)[0].nan_to_num(0, 0, 0)
+        gradient = gradient / (gradient.norm() + 1e-12)  # A height that jumps makes a spike.
+        mean, square = self.moments[run]
+        mean.lerp_(gradient, 0.1)
+        square.lerp_(gradient**2, 0.01)
+        direction = mean / (1 - 0.9**step) / ((square / (1 - 0.99**step)).sqrt() + 1e-8)
+        decay = 1 - draws.start / self.training.episodes
+        self.weights[run] += RATE_FACTOR * self.rates[run] * decay * direction
