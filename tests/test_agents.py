@@ -71,7 +71,7 @@ class PlainAgent:
         return raw.tanh(), density.sum(1)
 
     def q(self, critics, observation, action):
-        inputs = self.agent.critic_input(observation, action)
+        inputs = torch.cat([observation, 3 * action], 1)
         return torch.stack([apply(self.agent.critic.sizes, c, inputs)[0][:, 0] for c in critics])
 
     def j(self, actor, observation, noise):
@@ -151,6 +151,8 @@ def test_stacked_updates_match_autograd(double, name, options):
 def test_the_meta_gradient_matches_finite_differences(double, name):
     torch.manual_seed(1)
     agent = make_agent([2.0], agent=name, hidden=7, initial_temperature=0.3)
+    agent.critic.flat.normal_(0, 0.3)
+    agent.target_critic.flat.copy_(agent.critic.flat)
     plain, batch = PlainAgent(agent, 0, 2.0), random_batch(1)
     agent.update(batch)
     batch = Batch(*(field[0] for field in batch))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fim_lib as fim
-from fim_lib.learning.rewards import Reward, printed_terms
+from fim_lib.learning.rewards import Reward, efficiency_unit, printed_terms
 from fim_lib.model.metrics import CONSTRAINTS, Metrics
 
 
@@ -18,26 +18,33 @@ def steps(*each):
     return Metrics(efficiency, None, None, None, None, torch.tensor([violation]), None)
 
 
+UNIT = efficiency_unit(fim.System())
 EPISODE = steps((2, {}), (4, {"sic": 0.2}), (6, {"sic": 0.4, "power": 0.9}), (12, {}))
+
+
+def test_the_unit_of_efficiency_by_hand():
+    system = fim.System(ris="none")  # 1 W of circuits, so 0.4 W radiated, 0.1 W a subcarrier.
+    gain = 4 * (0.03 / 4 / math.pi) ** 2 * 20**-3.5 * 1e-4 / (10**-20.4 * 15e3)
+    assert efficiency_unit(system) == pytest.approx(4 * math.log2(1 + 0.1 * gain) / 2)
 
 
 def test_aiw_weights_by_hand():
     reward = Reward(fim.System(), fim.Training(), runs=1)
     terms, earned = reward.observe(EPISODE, None)
-    # Mean violations are 0.3 and 0.9, so the weights are 3/4 and 1/4. Mean EE is 6.
-    np.testing.assert_allclose(reward.weights()[0, 0], [1 / 6, 0.75, 0, 0.25, 0, 0], rtol=1e-5)
+    # Mean violations are 0.3 and 0.9, so the weights are 3/4 and 1/4.
+    np.testing.assert_allclose(reward.weights()[0, 0], [1 / UNIT, 0.75, 0, 0.25, 0, 0], rtol=1e-5)
     both = -(0.75 * 0.4 + 0.25 * 0.9)
-    np.testing.assert_allclose(earned[0], [2 / 2, -0.2, both, 12 / 6], rtol=1e-5)
+    np.testing.assert_allclose(earned[0], [2 / UNIT, -0.2, both, 12 / UNIT], rtol=1e-5)
     replayed = reward.replayed(terms, earned)[0]
-    np.testing.assert_allclose(replayed, [2 / 6, -0.75 * 0.2, both, 12 / 6], rtol=1e-5)
+    np.testing.assert_allclose(replayed, [2 / UNIT, -0.75 * 0.2, both, 12 / UNIT], rtol=1e-5)
     reward.clear()
-    assert not reward.weights().any()
+    assert not reward.weights()[..., 1:].any()
 
 
 def test_fixed_weights_do_not_adapt():
     training = fim.Training(reward="fixed", fixed_weights=(1, 0, 2, 0, 0))
     _, earned = Reward(fim.System(), training, runs=1).observe(EPISODE, None)
-    np.testing.assert_allclose(earned[0], [1, -0.2, -(0.4 + 2 * 0.9), 2], rtol=1e-5)
+    np.testing.assert_allclose(earned[0], [2 / UNIT, -0.2, -(0.4 + 2 * 0.9), 12 / UNIT], rtol=1e-5)
 
 
 def printed(silent):

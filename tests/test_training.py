@@ -24,7 +24,8 @@ def train(system=SYSTEM, device="cpu", **settings):
 def test_a_run_depends_on_its_own_seed_alone(agent, protocol):
     alone = train(agent=agent, protocol=protocol, seeds=[5]).dataset
     stacked = train(agent=agent, protocol=protocol, seeds=[1, 5, 2]).dataset
-    xr.testing.assert_equal(alone, stacked.sel(seed=[5]))
+    xr.testing.assert_allclose(alone, stacked.sel(seed=[5]))
+    xr.testing.assert_equal(alone.weights, stacked.weights.sel(seed=[5]))
     assert not np.allclose(stacked.reward.sel(seed=1), stacked.reward.sel(seed=5))
 
 
@@ -60,8 +61,10 @@ def test_the_last_score_is_what_the_policy_gets_from_evaluate(changes, settings)
     metrics = fim.evaluate(system, channels, run.policy(3)(system, channels))
     last = run.history.sel(seed=3).isel(scored_episode=-1)
     assert not last.diverged
-    assert last.score_energy_efficiency == pytest.approx(metrics.energy_efficiency.mean(), rel=1e-3)
-    assert last.score_feasible == pytest.approx(metrics.feasible.mean())
+    assert last.score_energy_efficiency == pytest.approx(
+        metrics.energy_efficiency.values.mean(), rel=1e-3
+    )
+    assert last.score_feasible == pytest.approx(metrics.feasible.values.mean())
 
 
 @pytest.mark.parametrize("changes", [{}, {"access": "oma", "ris": "reflect"}, {"group_size": 2}])

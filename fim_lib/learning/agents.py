@@ -12,6 +12,7 @@ from fim_lib.learning.networks import Adam, Network
 from fim_lib.learning.settings import Training
 
 LOG_STD_RANGE = (-20.0, 2.0)
+ACTION_GAIN = 3.0  # On a critic's input, so that the larger observation does not drown the action.
 DIAGNOSTICS = ("critic_loss", "actor_loss", "meta_loss", "gradient_ratio")
 
 
@@ -85,6 +86,8 @@ class Agent:
         # A run's twin critics are neighbouring rows.
         sizes = [observation_size + action_size, *training.hidden, 1]
         self.critic = Network.random(sizes, [g for g in generators for _ in range(self.twins)])
+        # They start flat in the action, or the actor would first run down a random slope.
+        self.critic.weights[0][:, observation_size:] = 0
         self.critic_gradient, self.target_critic = self.critic.copy(), self.critic.copy()
         rates = [training.critic_learning_rate] * len(self.critic.flat)
         self.critic_optimiser = Adam(self.critic.flat, self.critic_gradient.flat, rates)
@@ -165,7 +168,8 @@ class Agent:
         self, critic: Network, observation: Tensor, action: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
         """Q as (run, twin, batch), and the critic's layers."""
-        each_twin = [x[:, None].expand(-1, self.twins, -1, -1) for x in (observation, action)]
+        inputs = observation, action * ACTION_GAIN
+        each_twin = [x[:, None].expand(-1, self.twins, -1, -1) for x in inputs]
         layers = critic.forward(torch.cat(each_twin, -1).flatten(0, 1))
         return layers[-1].view(self.runs, self.twins, -1), layers
 
@@ -194,7 +198,7 @@ class Agent:
         temperature: Tensor,
         into: Network | None,
     ) -> tuple[Tensor, list[Tensor], Tensor | None]:
-        """(9): J = mean(α log π − min Q), the actor's layers and log π. ∇J goes `into` a network."""
+        """(9): J = mean(α log π − min Q), the actor's layers and log π. ∇J goes `into`."""
         layers = actor.forward(observation)
         sample = squashed_gaussian(layers[-1], noise) if self.soft else None
         action = sample.action if sample else layers[-1].tanh()
@@ -203,7 +207,7 @@ class Agent:
         loss = temperature * sample.log_probability - value[:, 0] if sample else -value[:, 0]
         if into is not None:
             share = 1 / loss.shape[-1]
-            by_value = torch.zeros_like(values).scatter_(1, lowest, -share)
+            by_value = torch.zeros_like(values).scatter_(1, lowest, -share * ACTION_GAIN)
             signals = self.critic.backward(critic_layers, by_value.view_as(critic_layers[-1]))
             by_action = self.critic.input_gradient(signals, skip=observation.shape[-1])
             if sample:

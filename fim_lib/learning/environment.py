@@ -15,6 +15,8 @@ from fim_lib.model.metrics import Metrics, score_rows, stream_sinr
 from fim_lib.model.physics import Allocation, Channels, array_response, channel_rows, combine
 from fim_lib.model.system import System
 
+SPREAD = 0.3  # The typical size of a complex entry of the observation.
+
 
 def protocol_arrays(
     system: System, training: Training, seed: int, episode: int, scoring: bool = False
@@ -58,6 +60,18 @@ def episode_channels(
     return tensors(arrays), None
 
 
+def typical_gains(system: System) -> list[float]:
+    """The mean power of an entry of g, H and h at typical distances; g and H over the noise."""
+    noise, exponent = system.noise_power_w, system.ris_path_loss_exponent
+    direct = path_gain(system, system.ris_distance_m, system.direct_path_loss_exponent)
+    gains = (
+        direct * 10 ** (-system.blockage_db / 10) / noise,
+        path_gain(system, system.ris_distance_m, exponent) / noise,
+        path_gain(system, (system.user_min_distance_m + system.user_max_distance_m) / 2, exponent),
+    )
+    return [max(float(gain), 1e-30) for gain in gains]
+
+
 class Environment:
     """The state is the paper's, {h, g, H, Γ, R_T} at the previous y, scaled to order one.
 
@@ -71,18 +85,7 @@ class Environment:
         links, elements = system.users * system.subcarriers, system.ris_elements
         surface = 0 if system.ris == "none" else links + system.subcarriers * system.antennas
         self.observation_size = 2 * (links * system.antennas + surface * elements) + links + 1
-
-        # The mean power gain of g, H and h at typical distances.
-        noise, exponent = system.noise_power_w, system.ris_path_loss_exponent
-        direct = path_gain(system, system.ris_distance_m, system.direct_path_loss_exponent)
-        typical = (
-            direct * 10 ** (-system.blockage_db / 10) / noise,
-            path_gain(system, system.ris_distance_m, exponent) / noise,
-            path_gain(
-                system, (system.user_min_distance_m + system.user_max_distance_m) / 2, exponent
-            ),
-        )
-        self._scales = [1 / math.sqrt(max(power, 1e-30)) for power in typical]
+        self._scales = [SPREAD / math.sqrt(power) for power in typical_gains(system)]
 
     def reset(self, channels: Channels, truth: Channels | None = None) -> Tensor:
         """Start from y = 0 and silence. The agent sees `channels`; `truth`, if given, scores it."""
@@ -129,8 +132,8 @@ class Environment:
         return [direct, array_response(self.channels.bs_ris, height), self.channels.ris_user]
 
     def _observe(self, links: list[Tensor], sinr: Tensor) -> Tensor:
-        """Γ enters as log₂(1 + Γ)/8, and R_T as the mean of that per subcarrier."""
+        """Γ enters as its rate, and R_T per subcarrier; 8 bit/s/Hz counts as typical."""
         scaled = zip(links, self._scales, strict=False)
         parts = [torch.view_as_real(link).flatten(-4) * scale for link, scale in scaled]
-        rate = sinr.flatten(-2).log1p() / (8 * math.log(2))
+        rate = sinr.flatten(-2).log1p() * (SPREAD / 8 / math.log(2))
         return torch.cat([*parts, rate, rate.sum(-1, keepdim=True) / self.system.subcarriers], -1)

@@ -1,8 +1,11 @@
 """The reward (4)–(5) and its adaptive inverse weights (6)–(7), printed and repaired."""
 
+import math
+
 import torch
 from torch import Tensor
 
+from fim_lib.learning.environment import typical_gains
 from fim_lib.learning.settings import Training
 from fim_lib.model.metrics import CONSTRAINTS, TOLERANCE, Metrics
 from fim_lib.model.physics import Allocation, squared
@@ -11,6 +14,18 @@ from fim_lib.model.system import System
 # f₁ to f₅, and one more for a minimum rate, which the printed reward does not have.
 TERMS = ("energy_efficiency", "sic", "users_per_subcarrier", "power", "scattering", "min_rate")
 EPSILON = 1e-6
+
+
+def efficiency_unit(system: System) -> float:
+    """The EE that earns a reward of 1: that of typical channels, with the amplifiers drawing as
+    much as the circuits or as P_max allows. It depends on no draw and on no agent."""
+    direct, bs_ris, ris_user = typical_gains(system)
+    gain = direct + (system.ris != "none") * system.ris_elements * bs_ris * ris_user
+    circuits, count = system.static_power_w, system.subcarriers
+    budget = system.max_power_w * (1 if system.power_budget == "total" else count)
+    radiated = min(system.amplifier_efficiency * circuits, budget)
+    rate = count * math.log1p(system.antennas * gain * radiated / count) / math.log(2)
+    return rate / (circuits + radiated / system.amplifier_efficiency)
 
 
 def repaired_terms(metrics: Metrics) -> Tensor:
@@ -52,6 +67,7 @@ class Reward:
         self.system, self.kind = system, training.reward
         self.total = torch.zeros(runs, 1, len(TERMS), dtype=torch.float64, device=device)
         self.count = torch.zeros_like(self.total)
+        self.unit = efficiency_unit(system)
         self.fixed = torch.tensor(training.fixed_weights, dtype=torch.float64, device=device)
 
     def clear(self, runs: Tensor | slice = slice(None)) -> None:
@@ -77,7 +93,7 @@ class Reward:
         return terms, self._reward(terms, self._weights(total, count))
 
     def weights(self) -> Tensor:
-        """The current weights, (run, 1, TERMS). In the repaired reward EE's is 1/(mean EE)."""
+        """The current weights, (run, 1, TERMS). In the repaired rewards EE's is constant."""
         return self._weights(self.total, self.count)
 
     def replayed(self, terms: Tensor, earned: Tensor) -> Tensor:
@@ -92,7 +108,7 @@ class Reward:
             penalties = inverse_weights(mean[..., 1:], count[..., 1:] > 0)
         else:
             penalties = self.fixed.expand_as(mean[..., 1:])
-        return torch.cat([(count[..., :1] > 0) / (mean[..., :1] + EPSILON), penalties], -1)
+        return torch.cat([torch.full_like(mean[..., :1], 1 / self.unit), penalties], -1)
 
     def _reward(self, terms: Tensor, weights: Tensor) -> Tensor:
         weighted = weights.to(terms) * terms

@@ -28,10 +28,10 @@ class Training(Settings):
     action_amplifier: Positive = 10.0
 
     steps_per_episode: int = Field(10, ge=1)
-    updates_per_episode: int = Field(10, ge=0)
+    updates_per_episode: int = Field(2, ge=0)
     hidden: tuple[Width, ...] = Field((64, 64), min_length=1)
     meta_learning_rate: Positive = 1e-3
-    initial_temperature: Positive = 0.002
+    initial_temperature: Positive = 0.004
     temperature_learning_rate: NonNegative = 1e-4
     exploration_noise: NonNegative = 0.3  # DDPG's standard deviation, on actions in [-1, 1]
     centring: bool = True
