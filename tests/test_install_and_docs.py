@@ -1,0 +1,78 @@
+"""The documented examples run, the first of them from an installed copy outside the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+import fim_lib as fim
+
+ROOT = Path(__file__).parents[1]
+REFERENCE = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
+CHECKS = """
+import sys
+assert (0 < metrics.energy_efficiency).all() and (metrics.energy_efficiency <= bound).all()
+assert history.sizes["seed"] == 3 and table.error.values.tolist() == ["", ""]
+ours = [module for name, module in sys.modules.items() if name.startswith("fim_lib")]
+print(*(module.__file__ for module in ours), sep="\\n")
+"""
+
+
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+
+
+def run(*command, cwd, **env):
+    done = subprocess.run(command, cwd=cwd, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def built_wheel(source):
+    run(*PIP, "wheel", *OFFLINE, "--wheel-dir=dist", ".", cwd=source)
+    return next(source.glob("dist/*.whl"))
+
+
+def git_url(source):
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Copy"]):
+        run("git", *command, cwd=source, GIT_CONFIG_GLOBAL=os.devnull)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [built_wheel, git_url])
+def test_the_first_example_runs_from_an_installed_copy(package, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "fim_lib", source / "fim_lib", ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, package(source), cwd=tmp_path)
+    example = examples(REFERENCE).replace("episodes=500", "episodes=5").replace("=200", "=4")
+    loaded = run(sys.executable, "-c", example + CHECKS, cwd=tmp_path, PYTHONPATH=str(site))
+    assert {Path(file).is_relative_to(site) for file in loaded.splitlines()} == {True}
+
+
+def test_the_examples_for_your_own_work_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(examples((ROOT / "docs/your-work.md").read_text(encoding="utf-8")), names)
+    assert names["table"].feasible.all()
+    assert (tmp_path / "comparison.tex").exists()
+
+
+def test_the_reference_lists_exactly_the_public_names():
+    assert set(re.findall(r"^\| `(\w+)\(", REFERENCE, re.MULTILINE)) == set(fim.__all__)
+
+
+def test_the_citation_names_this_version():
+    citation = yaml.safe_load((ROOT / "CITATION.cff").read_bytes())
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert (citation["title"], citation["version"]) == (project["name"], project["version"])
