@@ -44,11 +44,24 @@ def traits(user: Tensor, height: Tensor) -> Tensor:
     return torch.cat([user, (2 * height + 0.49).long()], dim=-1)
 
 
-def scaled(sizes: Sequence[int], effort: float) -> list[int]:
+def scaled(sizes: Sequence[int], effort: float, breadth: float = 1.0) -> list[int]:
     """A plan of how many starts take each sweep, made √effort times as wide and as long."""
     factor = math.sqrt(effort)
     length = max(1, round(len(sizes) * factor))
-    return [math.ceil(sizes[step * len(sizes) // length] * factor) for step in range(length)]
+    widths = (sizes[step * len(sizes) // length] for step in range(length))
+    return [math.ceil(width * factor * breadth) for width in widths]
+
+
+def breadth(system: System) -> float:
+    """The share of the starts that a system gets.
+
+    With no energy split there are fewer hills. In a very large system they are of nearly equal
+    height, and a start is dear.
+    """
+    if system.ris == "none":
+        return 0.6
+    size = system.users * system.subcarriers * system.ris_elements * system.antennas
+    return (0.6 if system.ris == "reflect" else 1.0) * min(1.0, math.sqrt(2**16 / size))
 
 
 def distinct_leaders(value: Tensor, traits: Tensor, count: int) -> Tensor:
@@ -127,10 +140,13 @@ def climb(
         order = distinct_leaders(promise, traits(user, height), keep)
         point, stride = Point(*(pick(part, order) for part in point)), pick(stride, order)
         if system.ris != "none":
-            gradient = pick(sweeps.surface_gradient(system, channels, links, user, weight), order)
-            moved = sweeps.move_surface(
-                system, point.scattering, gradient, stride if sweep else None
-            )
+            scattering, rows = point.scattering, None
+            if sweep >= 2:  # Any sooner, and the starts would lose their variety.
+                turn, rows = sweeps.best_turn(system, links, user, weight)
+                scattering = scattering * pick(turn, order)[..., None, None, None]
+            gradient = sweeps.surface_gradient(system, channels, links, user, weight, rows)
+            step = stride if sweep else None
+            moved = sweeps.move_surface(system, scattering, pick(gradient, order), step)
             point = point._replace(scattering=moved)
     return best
 
@@ -174,10 +190,8 @@ def search(
     """
     grid = sweeps.make_grid(system, channels, sweeps.grid_size(system))
     generator = torch.Generator().manual_seed(0)
-    explore, exchange = scaled(EXPLORE, effort), scaled(EXCHANGE, effort)
-
-    if system.ris in ("reflect", "none"):  # With no energy split to choose, there are fewer hills.
-        explore = [math.ceil(0.6 * size) for size in explore]
+    explore = scaled(EXPLORE, effort, breadth(system))
+    exchange = scaled(EXCHANGE, effort, math.sqrt(breadth(system)))
 
     gain = sweeps.mean_gain(channels)
     shape = (explore[0], system.users, system.subcarriers)

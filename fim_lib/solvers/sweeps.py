@@ -32,6 +32,7 @@ class Links(NamedTuple):
     """The channels at one choice of heights and surface."""
 
     rows: Tensor  # (D, S, U, N, M)
+    direct: Tensor  # (D, S, U, N, M)
     bs_ris: Tensor  # (D, S, K, N, M)
     gain: Tensor  # (D, S, U, N)
 
@@ -68,14 +69,14 @@ def make_grid(system: System, channels: Channels, size: int) -> Grid:
 
 
 def links_at(system: System, channels: Channels, height: Tensor, scattering: Tensor) -> Links:
-    """The rows of (1), with the BS–RIS channel that the surface's gradient needs."""
+    """The rows of (1), with the parts that the surface's move needs."""
     height, scattering = laid_out(system, height), laid_out(system, scattering)
     direct = physics.array_response(channels.direct, height)
     bs_ris = direct if system.ris == "none" else physics.array_response(channels.bs_ris, height)
     rows = physics.combine(system, direct, bs_ris, channels.ris_user, scattering)
     power = squared(rows)  # `sum` would lose the layout.
     gain = reduce(torch.add, power.unbind(-1)) if system.antennas <= 4 else power.sum(-1)
-    return Links(rows, bs_ris, gain)
+    return Links(rows, direct, bs_ris, gain)
 
 
 def path_power(paths: physics.Paths) -> Tensor:
@@ -116,7 +117,9 @@ def gain_weights(system: System, gain: Tensor, height: Tensor) -> tuple[Tensor, 
 
 def align(system: System, blocks: Tensor) -> Tensor:
     """The feasible Φ that maximises Re⟨blocks, Φ⟩, hardware limits included."""
-    if system.coupled_phases and system.ris == "star" and system.phase_bits != 1:
+    if system.group_size > 1:
+        blocks = blocks.detach()  # The polar factor of a block of low rank has no gradient.
+    elif system.coupled_phases and system.ris == "star" and system.phase_bits != 1:
         # Φᵀ and Φᴿ/j are real multiples of one phasor, whose best phase has a closed form.
         transmit, reflect = blocks.unbind(-4)
         phase = surface.quantise_phase((transmit**2 - reflect**2).angle() / 2, system.phase_bits)
@@ -128,11 +131,32 @@ def align(system: System, blocks: Tensor) -> Tensor:
     return surface.nearest_scattering(system, blocks)
 
 
+def best_turn(system: System, links: Links, user: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The best common phasor (D, S, 2) for each sector, and the holders' rows once it is applied.
+
+    The gradient finds this phase only slowly when the direct link is weak.
+    """
+    rows = of_user(links.rows, user)
+    if system.phase_bits or system.coupled_phases:
+        return rows.new_ones(*user.shape[:2], 2), rows
+    direct, side = of_user(links.direct, user).conj(), physics.user_sector(system)[user]
+    cascaded = rows - direct
+    overlap = (cascaded.conj() * direct).sum(-1) * weight
+    turn = (overlap.new_full((*user.shape[:2], 2), 1e-14).scatter_add(2, side, overlap)).sgn()
+    return turn, direct + turn.gather(2, side)[..., None] * cascaded
+
+
 def surface_gradient(
-    system: System, channels: Channels, links: Links, user: Tensor, weight: Tensor
+    system: System,
+    channels: Channels,
+    links: Links,
+    user: Tensor,
+    weight: Tensor,
+    rows: Tensor | None = None,
 ) -> Tensor:
-    """The weighted gain's gradient in Φ, (D, S, 2, G, B, B)."""
-    pull = laid_out(system, of_user(links.rows, user) * weight[..., None])
+    """The weighted gain's gradient in Φ, (D, S, 2, G, B, B), at `links` or the holders' `rows`."""
+    rows = of_user(links.rows, user) if rows is None else rows
+    pull = laid_out(system, rows * weight[..., None])
     towards = physics.product(links.bs_ris.transpose(2, 3), pull[..., None])  # (D, S, N, K, 1)
     on_side = physics.user_sector(system)[user][..., None] == torch.arange(2)
     leaving = laid_out(system, of_user(channels.ris_user, user))[:, :, :, None]

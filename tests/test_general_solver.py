@@ -1,0 +1,144 @@
+"""`solve` under minimum rates and SDMA, and the baselines."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from scipy.optimize import minimize_scalar
+from test_solve import DEFAULT, LINK, solved
+
+import fim_lib as fim
+from fim_lib.solvers import descent
+
+CROWDED = fim.System(users_transmit=3, users_reflect=3, min_rate=1)
+BENCHMARK = runpy.run_path(str(Path(__file__).parents[1] / "notebooks/benchmark/solvers.py"))
+
+
+def test_descent_finds_the_nearest_point_of_a_disc():
+    target = torch.tensor([[3.0, 4.0], [0.3, -0.2]], dtype=torch.float64)
+
+    def problem(x):
+        return -((x - target) ** 2).sum(-1), 1 - (x**2).sum(-1, keepdim=True)
+
+    state = descent.begin(torch.zeros_like(target))
+    for _ in range(8):
+        state = descent.descend(problem, state)
+    np.testing.assert_allclose(
+        descent.restore(problem, state).best, [[0.6, 0.8], [0.3, -0.2]], atol=2e-3
+    )
+
+
+def test_two_scalar_noma_users_get_the_textbook_powers():
+    system = LINK.replace(users_reflect=2, ris="none", morphing_range_wavelengths=0, min_rate=1)
+    weak, strong = 200.0, 3000.0
+    direct = np.sqrt(np.array([weak, strong]) * system.noise_power_w).reshape(1, 2, 1, 1)
+    channels = xr.Dataset({"direct": (("draw", "user", "subcarrier", "antenna"), direct)})
+
+    def loss(power):  # The weak user's SINR is exactly 1, so its power is power + 1/weak.
+        return -(1 + np.log2(1 + power * strong)) / (1 + (2 * power + 1 / weak) / 0.4)
+
+    best = -minimize_scalar(loss, bounds=(1 / strong, 1), method="bounded").fun
+    assert solved(system, channels).item() == pytest.approx(best, rel=1e-3)
+
+
+def test_sdma_on_orthogonal_users_is_the_closed_form_on_parallel_subcarriers():
+    base = LINK.replace(ris="none", morphing_range_wavelengths=0)
+    amplitude = np.sqrt(np.array([300, 2000, 900]) * base.noise_power_w)
+    dims = ("draw", "user", "subcarrier", "antenna")
+    sdma = base.replace(users_reflect=3, antennas_x=3, access="sdma", max_users_per_subcarrier=3)
+    shared = solved(sdma, xr.Dataset({"direct": (dims, np.diag(amplitude)[None, :, None])}))
+    apart = xr.Dataset({"direct": (dims, amplitude[None, None, :, None])})
+    np.testing.assert_allclose(shared, solved(base.replace(subcarriers=3), apart), rtol=1e-5)
+
+
+@pytest.mark.parametrize("access", ["noma", "sdma", "oma"])
+def test_solve_is_within_two_percent_of_enumeration_with_slsqp(access):
+    system = BENCHMARK["SMALL"].replace(access=access, subcarriers=3 if access == "oma" else 2)
+    channels = fim.draw_channels(system, 2, seed=4)
+    share = solved(system, channels) / solved(
+        system, channels, BENCHMARK["enumerate_slsqp"], starts=2
+    )
+    assert share.min() > 0.98
+
+
+def test_noma_serves_six_users_on_four_subcarriers_and_oma_says_that_it_cannot():
+    channels = fim.draw_channels(CROWDED, 20)
+    assert (solved(CROWDED, channels) <= fim.upper_bound(CROWDED, channels)).all()
+    oma, few = CROWDED.replace(access="oma"), channels.isel(draw=slice(3))
+    metrics = fim.evaluate(oma, few, fim.solve(oma, few, effort=0.2))
+    assert not metrics.feasible.any()
+    assert (metrics.violation.drop_sel(constraint="min_rate") == 0).all()
+    assert ((metrics.rate.sum("subcarrier") > 0.9999).sum("user") == 4).all()
+
+
+def test_an_unreachable_rate_gets_the_closest_attempt():
+    system = LINK.replace(ris="none", subcarriers=2, min_rate=60)
+    channels = fim.draw_channels(system, 3)
+    metrics = fim.evaluate(system, channels, fim.solve(system, channels))
+    flat_out = system.replace(min_rate=0, bs_static_power_w=1e9)  # EE is then the rate.
+    most = fim.evaluate(flat_out, channels, fim.solve(flat_out, channels)).sum_rate
+    assert not metrics.feasible.any() and (metrics.violation.sel(constraint="power") == 0).all()
+    np.testing.assert_allclose(metrics.sum_rate, most, rtol=0.01)
+
+
+def test_sharing_a_subcarrier_and_both_sides_never_score_lower():
+    system = DEFAULT.replace(min_rate=3)
+    channels = fim.draw_channels(system, 4)
+    oma = solved(system.replace(access="oma"), channels, effort=0.25)
+    for access in ("noma", "sdma"):
+        assert (solved(system.replace(access=access), channels, effort=0.25) >= oma - 1e-9).all()
+    assert (
+        oma >= solved(system.replace(access="oma", ris="reflect"), channels, effort=0.25) - 1e-9
+    ).all()
+    sdma = solved(DEFAULT.replace(access="sdma"), channels, effort=0.25)
+    assert (sdma > solved(DEFAULT.replace(access="oma"), channels)).all()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"sic_residual": 0.05, "morphing_power_w": 0.05},
+        {"max_users_per_subcarrier": 3, "subcarriers": 2, "group_size": 2},
+        {"power_budget": "total", "max_power_w": 0.05, "phase_bits": 2, "coupled_phases": True},
+        {"antennas_x": 1, "antennas_z": 1, "ris": "split"},
+        {"access": "sdma", "max_users_per_subcarrier": 4, "ris": "none"},
+        {"access": "noma_as_printed", "min_rate": 0.3, "ris": "reflect"},
+        {"noise_density_dbm_hz": -260, "ris": "reflect"},
+        {"noise_density_dbm_hz": -120, "min_rate": 1e-3, "ris": "reflect"},
+    ],
+)
+def test_minimum_rates_are_met_under_every_extension(changes):
+    system = CROWDED.replace(**changes)
+    channels = fim.draw_channels(system, 4)
+    assert (solved(system, channels, effort=1 if system.ris != "star" else 0.24) > 0).all()
+
+
+def test_a_draw_does_not_depend_on_the_others():
+    system = CROWDED.replace(ris="reflect")
+    channels = fim.draw_channels(system, 5)
+    alone = solved(system, channels.isel(draw=[3]))
+    np.testing.assert_allclose(solved(system, channels)[3], alone, rtol=1e-6)
+
+
+def test_zero_forcing_nulls_the_interference_and_meets_minimum_rates():
+    system = CROWDED.replace(access="sdma", max_users_per_subcarrier=3)
+    channels = fim.draw_channels(system, 6)
+    chosen = fim.zero_forcing(system, channels)
+    metrics = fim.evaluate(system, channels, chosen)
+    assert metrics.feasible.all() and chosen.assigned.sum("user").max() == 3
+    alone = chosen.assign(assigned=chosen.assigned & (chosen.user == 0))
+    np.testing.assert_allclose(fim.evaluate(system, channels, alone).sinr[:, 0], metrics.sinr[:, 0])
+    assert (metrics.energy_efficiency < solved(system, channels, effort=0.2)).all()
+
+
+@pytest.mark.parametrize("method", [fim.random_allocation, fim.random_surfaces, fim.zero_forcing])
+def test_a_baseline_depends_on_its_seed_and_the_draw_alone(method):
+    channels = fim.draw_channels(DEFAULT, 5)
+    chosen = method(DEFAULT, channels)
+    xr.testing.assert_allclose(chosen.isel(draw=[3]), method(DEFAULT, channels.isel(draw=[3])))
+    assert len(np.unique([chosen.height, method(DEFAULT, channels, seed=1).height])) == 2 * 5 * 4
+    with pytest.raises(ValueError, match="seed"):
+        method(DEFAULT, channels, seed=-1)
