@@ -47,19 +47,20 @@ def test_the_native_vector_equals_separate_environments(settings):
 
 
 def test_a_seeded_reset_clears_the_averages_and_a_plain_one_keeps_them():
-    env = gym.make(ID, actions="surfaces")
+    env = gym.make(ID, reward="as_printed", actions="as_printed")
 
     def episode(steps, **seed):
         env.reset(**seed)
-        results = [env.step(action) for action in steps]
-        return [r[1] for r in results], [r[4]["terms"]["energy_efficiency"] for r in results]
+        infos = [env.step(action)[4] for action in steps]
+        return [[list(info[key].values())[:5] for info in infos] for key in ("terms", "weights")]
 
     first, second = np.split(actions(env, 6), 2)
-    rewards, efficiency = episode(first, seed=1)
-    later, more = episode(second)
-    seen = np.array(efficiency + more)  # Always feasible, so the reward is EE over its mean so far.
-    np.testing.assert_allclose(rewards + later, seen * np.arange(1, 7) / seen.cumsum(), rtol=1e-5)
-    assert episode(first, seed=1)[0] == rewards
+    terms, weights = episode(first, seed=1)
+    later_terms, later_weights = episode(second)
+    inverse = 1 / (np.abs(terms + later_terms).cumsum(0) / np.arange(1, 7)[:, None] + 1e-6)
+    expected = inverse / inverse.sum(1, keepdims=True)  # (6) and (7), over both episodes.
+    np.testing.assert_allclose(weights + later_weights, expected, rtol=1e-5)
+    assert episode(first, seed=1)[1] == weights
 
 
 @pytest.mark.parametrize(("protocol", "same"), [("fixed", True), ("fresh", False)])

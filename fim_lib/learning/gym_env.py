@@ -19,6 +19,8 @@ from fim_lib.learning.settings import Training
 from fim_lib.model import datasets
 from fim_lib.model.channels import whole_number
 from fim_lib.model.memory import require_memory
+from fim_lib.model.metrics import Metrics
+from fim_lib.model.physics import Allocation
 from fim_lib.model.system import System
 
 ENVIRONMENT_ID = "fim_lib/FimNoma-v0"
@@ -135,8 +137,8 @@ class FimNomaVectorEnv(VectorEnv):
         action = _action_tensor(actions, (self.num_envs, self._core.action_size))
         observation, metrics, allocation = self._core.step(action)
         terms, reward = self._reward.observe(
-            metrics._make(x[:, None] for x in metrics),
-            allocation._make(x[:, None] for x in allocation),
+            Metrics(*(x[:, None] for x in metrics)),
+            Allocation(*(x[:, None] for x in allocation)),
         )
         self._steps += 1
         shown = ("energy_efficiency", "sum_rate", "total_power", "feasible")
