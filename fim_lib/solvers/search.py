@@ -203,7 +203,7 @@ def search(
     best = climb(system, channels, grid, point, explore, favour**0.4)
 
     if len(exchange) > 1:
-        centres = [best] if reflected is None else [best, reflected]
+        centres: list[Point | Allocation] = [best] if reflected is None else [best, reflected]
         near = [exchanges(system, channels, centre, exchange[0], generator) for centre in centres]
         point = Point(*(torch.cat(parts, dim=1) for parts in zip(*near, strict=True)))
         best = higher(best, climb(system, channels, grid, point, exchange))
