@@ -14,6 +14,7 @@ import fim_lib as fim
 from fim_lib.solvers import descent
 
 CROWDED = fim.System(users_transmit=3, users_reflect=3, min_rate=1)
+RIGID, PAIRS = {"morphing_range_wavelengths": 0}, {"group_size": 2}
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[1] / "notebooks/benchmark/solvers.py"))
 
 
@@ -84,17 +85,22 @@ def test_an_unreachable_rate_gets_the_closest_attempt():
     np.testing.assert_allclose(metrics.sum_rate, most, rtol=0.01)
 
 
-def test_sharing_a_subcarrier_and_both_sides_never_score_lower():
-    system = DEFAULT.replace(min_rate=3)
-    channels = fim.draw_channels(system, 4)
-    oma = solved(system.replace(access="oma"), channels, effort=0.25)
-    for access in ("noma", "sdma"):
-        assert (solved(system.replace(access=access), channels, effort=0.25) >= oma - 1e-9).all()
-    assert (
-        oma >= solved(system.replace(access="oma", ris="reflect"), channels, effort=0.25) - 1e-9
-    ).all()
-    sdma = solved(DEFAULT.replace(access="sdma"), channels, effort=0.25)
-    assert (sdma > solved(DEFAULT.replace(access="oma"), channels)).all()
+@pytest.mark.parametrize(
+    ("wide", "narrow"),
+    [
+        ({"ris": "none", "min_rate": 3}, {"access": "oma"}),
+        ({"ris": "none", "min_rate": 3, "access": "sdma"}, {"access": "oma"}),
+        ({"ris": "none", "access": "sdma"}, {"access": "oma"}),
+        ({"ris": "none", "access": "sdma", "morphing_range_wavelengths": 0.02}, RIGID),
+        ({"access": "sdma", "blockage_db": 20, **RIGID}, {"ris": "reflect"}),
+        ({"access": "sdma", "ris": "reflect", "group_size": 4, "blockage_db": 0, **RIGID}, PAIRS),
+    ],
+)
+def test_a_wider_problem_never_scores_lower_even_after_a_short_search(wide, narrow):
+    system = DEFAULT.replace(**wide)
+    channels = fim.draw_channels(system, 12)
+    inner = solved(system.replace(**narrow), channels, effort=0.25)
+    assert (solved(system, channels, effort=0.25) >= inner * (1 - 1e-9)).all()
 
 
 @pytest.mark.parametrize(
@@ -113,7 +119,7 @@ def test_sharing_a_subcarrier_and_both_sides_never_score_lower():
 def test_minimum_rates_are_met_under_every_extension(changes):
     system = CROWDED.replace(**changes)
     channels = fim.draw_channels(system, 4)
-    assert (solved(system, channels, effort=1 if system.ris != "star" else 0.24) > 0).all()
+    assert (solved(system, channels, effort=0.24) > 0).all()
 
 
 def test_a_draw_does_not_depend_on_the_others():

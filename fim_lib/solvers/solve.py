@@ -46,26 +46,45 @@ def decide(
         return datasets.allocation_dataset(system, channels, map(apply, parts))
 
 
+def _narrower(system: System) -> list[System]:
+    """The problems inside this one whose optimum its own search might miss by over 0.5%."""
+    changes: list[dict] = [{"ris": "reflect"}] if system.ris == "star" else []
+    if closed_form_obstacle(system):
+        if system.min_rate and system.users > system.users_per_subcarrier * system.subcarriers:
+            return []  # None of them is feasible.
+        if system.morphing_range_wavelengths:
+            changes.append({"morphing_range_wavelengths": 0})
+        if system.ris != "none":
+            sizes = range(1, system.group_size)
+            changes += [{"group_size": size} for size in sizes if system.group_size % size == 0]
+        shares = system.min_rate and system.users_per_subcarrier > 1
+        if shares and system.users <= system.subcarriers:
+            changes.append({"access": "oma"})
+    return [system.replace(**change) for change in changes]
+
+
+def _regrouped(system: System, allocation: Allocation) -> Allocation:
+    """The same allocation with its scattering blocks set on the diagonal of the system's."""
+    blocks = allocation.scattering.unflatten(3, (system.groups, -1))
+    wide = torch.diag_embed(blocks.movedim(4, -1), dim1=4, dim2=6)
+    return allocation._replace(scattering=wide.flatten(6, 7).flatten(4, 5))
+
+
 def _optimum(
     system: System, channels: Channels, effort: float, known: dict[System, Allocation]
 ) -> Allocation:
-    """Solve `system`, keeping the optimum of a reflect-only surface or OMA where it is better."""
+    """Solve `system`, keeping the optimum of a narrower problem where that is better."""
     if system in known:
         return known[system]
-    narrower: dict[str, Allocation] = {}
-    if effort >= NESTING_EFFORT:
-        if system.ris == "star":
-            narrower["ris"] = _optimum(system.replace(ris="reflect"), channels, effort, known)
-        shares = system.min_rate and system.users_per_subcarrier > 1
-        if shares and system.users <= system.subcarriers:
-            narrower["access"] = _optimum(system.replace(access="oma"), channels, effort, known)
+    narrower = _narrower(system) if effort >= NESTING_EFFORT else []
+    rivals = [_regrouped(system, _optimum(other, channels, effort, known)) for other in narrower]
     if closed_form_obstacle(system):
         closed = _optimum(system.replace(access="noma", min_rate=0), channels, effort, known)
         best = general.general(system, channels, closed, effort)
     else:
-        best = search.search(system, channels, effort, narrower.get("ris"))
-    for other in narrower.values():
-        best = general.better_of(system, channels, best, other)
+        best = search.search(system, channels, effort, *rivals)
+    for rival in rivals:
+        best = general.better_of(system, channels, best, rival)
     known[system] = best
     return best
 

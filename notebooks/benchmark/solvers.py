@@ -195,7 +195,7 @@ def enumerate_slsqp(system: fim.System, channels: xr.Dataset, starts: int = 3) -
     return fim.allocation_dataset(system, channels, map(best, range(channels.sizes["draw"])))
 
 
-def against_slsqp(draws: int = 6, batch: int = 64, seed: int = 1) -> pd.DataFrame:
+def against_slsqp(draws: int = 6, batch: int = 256, seed: int = 1) -> pd.DataFrame:
     """`solve` against `enumerate_slsqp` at M = K = 2 and a minimum rate of 2 bit/s/Hz.
 
     `solve` takes a `batch` of draws in one call, and then one alone; SLSQP takes the first `draws`.
