@@ -1,0 +1,39 @@
+"""AIW against uniform and tuned fixed weights, for adaptive_weights.ipynb and the summary."""
+
+from typing import Any
+
+import xarray as xr
+
+import fim_lib as fim
+from fim_lib.experiments.statistics import final
+
+# Weights of (sic, users per subcarrier, power, scattering, min_rate). Like AIW's they add to 1,
+# and polar actions never violate the second or the fourth.
+CANDIDATES = [(0.8, 0, 0.1, 0, 0.1), (0.3, 0, 0.4, 0, 0.3), (0.1, 0, 0.1, 0, 0.8)]
+TUNING_SEEDS = [1000]
+
+
+def settings(study: fim.Study) -> dict[str, dict[str, Any]]:
+    """The two settings. The tight budget comes with a power scale that suits it."""
+    budget = {"episodes": study.profile.ablation_episodes}
+    tight = study.system.replace(min_rate=1, power_budget="total", max_power_w=0.1)
+    return {"default": budget, "binding": budget | {"system": tight, "power_range_db": 20}}
+
+
+def compare_weights(study: fim.Study) -> tuple[xr.Dataset, dict[str, tuple[float, ...]]]:
+    """Histories over `setting` and `weights`, and the tuned weights of each setting."""
+    cases = settings(study)
+    trials = {
+        (name, index): changes | {"reward": "fixed", "fixed_weights": weights}
+        for name, changes in cases.items()
+        for index, weights in enumerate(CANDIDATES)
+    }
+    tuning = study.train(trials, over=("setting", "candidate"), seeds=TUNING_SEEDS)
+    merit = final(tuning.feasible_energy_efficiency).mean("seed")
+    tuned = {name: CANDIDATES[merit.sel(setting=name).values.argmax()] for name in cases}
+    curves = {}
+    for name, changes in cases.items():
+        curves[name, "AIW"] = changes
+        curves[name, "uniform"] = changes | {"reward": "fixed"}
+        curves[name, "tuned"] = changes | {"reward": "fixed", "fixed_weights": tuned[name]}
+    return study.train(curves, over=("setting", "weights")), tuned
