@@ -25,7 +25,7 @@ EPISODE = steps((2, {}), (4, {"sic": 0.2}), (6, {"sic": 0.4, "power": 0.9}), (12
 def test_the_unit_of_efficiency_by_hand():
     system = fim.System(ris="none")  # 1 W of circuits, so 0.4 W radiated, 0.1 W a subcarrier.
     gain = 4 * (0.03 / 4 / math.pi) ** 2 * 20**-3.5 * 1e-4 / (10**-20.4 * 15e3)
-    assert efficiency_unit(system) == pytest.approx(4 * math.log2(1 + 0.1 * gain) / 2)
+    assert efficiency_unit(system) == pytest.approx(4 * math.log2(1 + 0.1 * gain) / 2 / 3)
 
 
 def test_aiw_weights_by_hand():

@@ -25,8 +25,8 @@ FIXED = {
     **dict.fromkeys(["AIW-Meta-SAC", "STAR", "star", "NOMA", "noma"], 0),
     **dict.fromkeys(["Meta-DDPG", "OMA", "oma"], 1),
     **dict.fromkeys(["D-RIS", "reflect", "SDMA", "sdma", "unfolded"], 2),
-    **dict.fromkeys(["no RIS", "none", "DDPG"], 3),
-    **dict.fromkeys(["SAC", "split"], 4),
+    **dict.fromkeys(["no RIS", "none", "DDPG", "SB3 PPO"], 3),
+    **dict.fromkeys(["SAC", "split", "SB3 SAC"], 4),
     "zero-forcing": 4,
     "random surfaces": 5,
     "random": 6,
@@ -102,7 +102,7 @@ def curves(axes: Axes, values: xr.DataArray, x: str, hue: str, over: str = "draw
         one = band.sel({hue: label}).dropna(x, how="all")
         look = look if one.sizes[x] <= 15 else look | {"marker": None}
         line = one["mean"].to_series()
-        sns.lineplot(x=line.index, y=line.values, label=str(label), ax=axes, **look)
+        sns.lineplot(x=line.index, y=line.values, label=str(label), ax=axes, mew=0, **look)
         axes.fill_between(one[x], one["low"], one["high"], color=look["color"], alpha=0.15, lw=0)
     axes.set(xlabel=LABELS.get(x, x), ylabel=LABELS.get(str(values.name), values.name))
 
@@ -118,3 +118,23 @@ def optimum_lines(axes: Axes, optimum: xr.DataArray, hue: str | None = None) -> 
         for label, look in reversed(looks(means[hue]).items()):
             axes.axhline(float(means.sel({hue: label})), color=look["color"], lw=0.7)
     axes.legend()
+
+
+def shared_legend(figure: Any, panels: Any = None, columns: int = 6) -> None:
+    """Replace the legends of a figure's panels with one above them, where it hides no curve."""
+    entries = {}
+    for axes in figure.axes if panels is None else panels:
+        handles, labels = axes.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+        axes.legend().remove()
+    figure.legend(
+        entries.values(), entries, loc="outside upper center", ncols=columns, frameon=False
+    )
+
+
+def seeds_note(study: Any) -> str:
+    """The sentence that ends a learning curve's caption."""
+    return (
+        f"{study.training.protocol.capitalize()}-channel protocol; means of {len(study.seeds)} "
+        "seeds in 95% bootstrap bands. Thin level lines are the solver's, on the same channels."
+    )

@@ -18,9 +18,9 @@ class Profile(Settings):
 
     system: System = System()
     training: Training = Training()
-    ablation_episodes: int = Field(3000, ge=2)
+    ablation_episodes: int = Field(default=3000, ge=2)
     seeds: tuple[int, ...] = (0, 1, 2)
-    draws: int = Field(100, ge=2)  # per point of a solver's curve
+    draws: int = Field(default=100, ge=2)  # per point of a solver's curve
     cost: str = "not measured"  # of computing everything; shown before the work starts
     one_core_per_notebook: bool = False  # quicker when the work is tiny
     notebooks: dict[str, dict[str, Any]] = {}  # further parameters, by notebook name

@@ -1,8 +1,9 @@
-"""Bootstrap intervals over seeds or draws."""
+"""Bootstrap intervals over seeds or draws, and where a training curve ends."""
 
 from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 RESAMPLES = 2000
@@ -45,3 +46,24 @@ def describe(estimate: xr.Dataset, style: str = ".2f") -> str:
     """One interval as text, such as "1.20 [1.10, 1.31]"; `style` may be "+.1%"."""
     mean, low, high = (format(float(estimate[end]), style) for end in ("mean", "low", "high"))
     return f"{mean} [{low}, {high}]"
+
+
+def final(values: xr.DataArray) -> xr.DataArray:
+    """The mean over the last tenth of training, which is steadier than the last point."""
+    (dim,) = {"episode", "scored_episode"}.intersection(values.dims)
+    return values.isel({dim: values[dim] > 0.9 * values[dim].max()}).mean(dim, skipna=False)
+
+
+def scoreboard(history: xr.Dataset) -> pd.DataFrame:
+    """For each curve of `Study.train`, its `final` noiseless scores over the seeds."""
+    dims = [dim for dim in history["diverged"].dims if dim != "seed"]
+    share = ratio_interval(final(history["score"]), history["optimum"], "seed")
+    table = share.to_dataframe(dims)[["mean", "low", "high"]]
+    columns = {
+        "feasible EE (bit/J/Hz)": final(history["score"]).mean("seed"),
+        "optimum (bit/J/Hz)": history["optimum"].mean("seed"),
+        "feasible share": final(history["score_feasible"]).mean("seed"),
+        "diverged runs": history["diverged"].sum("seed"),
+    }
+    shares = {"share of optimum": table.apply(describe, axis=1, style=".0%")}
+    return pd.DataFrame(shares | {k: v.transpose(*dims).to_series() for k, v in columns.items()})

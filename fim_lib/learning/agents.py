@@ -204,7 +204,10 @@ class Agent:
         action = sample.action if sample else layers[-1].tanh()
         values, critic_layers = self._values(self.critic, observation, action)
         value, lowest = values.min(1, keepdim=True)
-        loss = temperature * sample.log_probability - value[:, 0] if sample else -value[:, 0]
+        if sample:
+            loss = temperature * sample.log_probability - value[:, 0]
+        else:  # DDPG has no entropy to keep its actions off the flat ends of tanh.
+            loss = self.training.saturation_penalty * layers[-1].square().sum(-1) - value[:, 0]
         if into is not None:
             share = 1 / loss.shape[-1]
             by_value = torch.zeros_like(values).scatter_(1, lowest, -share * ACTION_GAIN)
@@ -219,5 +222,6 @@ class Agent:
                 by_output = torch.cat([by_mean, by_log_std], -1)
             else:
                 by_output = by_action * (1 - action * action)
+                by_output.add_(layers[-1], alpha=2 * share * self.training.saturation_penalty)
             into.hold_gradient(layers, actor.backward(layers, by_output))
         return loss.mean(-1), layers, sample.log_probability if sample else None

@@ -17,15 +17,15 @@ EPSILON = 1e-6
 
 
 def efficiency_unit(system: System) -> float:
-    """The EE that earns a reward of 1: that of typical channels, with the amplifiers drawing as
-    much as the circuits or as P_max allows. It depends on no draw and on no agent."""
+    """The EE that earns a reward of 1: a third of that on typical channels, with the amplifiers
+    drawing as much as the circuits or as P_max allows. It depends on no draw and on no agent."""
     direct, bs_ris, ris_user = typical_gains(system)
     gain = direct + (system.ris != "none") * system.ris_elements * bs_ris * ris_user
     circuits, count = system.static_power_w, system.subcarriers
     budget = system.max_power_w * (1 if system.power_budget == "total" else count)
     radiated = min(system.amplifier_efficiency * circuits, budget)
     rate = count * math.log1p(system.antennas * gain * radiated / count) / math.log(2)
-    return rate / (circuits + radiated / system.amplifier_efficiency)
+    return rate / (circuits + radiated / system.amplifier_efficiency) / 3
 
 
 def repaired_terms(metrics: Metrics) -> Tensor:

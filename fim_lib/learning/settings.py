@@ -18,29 +18,30 @@ class Training(Settings):
     actions: Literal["polar", "surfaces", "as_printed"] = "polar"
     protocol: Literal["fixed", "fresh"] = "fixed"
 
-    episodes: int = Field(8000, ge=1)
-    batch_size: int = Field(32, ge=2)
+    episodes: int = Field(default=8000, ge=1)
+    batch_size: int = Field(default=32, ge=2)
     actor_learning_rate: Positive = 1e-4
     critic_learning_rate: Positive = 1e-4
-    discount: float = Field(0.99, ge=0, lt=1)
-    soft_replacement: float = Field(0.01, gt=0, le=1)
-    replay_capacity: int = Field(1_000_000, ge=1)
+    discount: float = Field(default=0.99, ge=0, lt=1)
+    soft_replacement: float = Field(default=0.01, gt=0, le=1)
+    replay_capacity: int = Field(default=1_000_000, ge=1)
     action_amplifier: Positive = 10.0
 
-    steps_per_episode: int = Field(10, ge=1)
-    updates_per_episode: int = Field(2, ge=0)
-    hidden: tuple[Width, ...] = Field((64, 64), min_length=1)
+    steps_per_episode: int = Field(default=10, ge=1)
+    updates_per_episode: int = Field(default=3, ge=0)
+    hidden: tuple[Width, ...] = Field(default=(64, 64), min_length=1)
     meta_learning_rate: Positive = 1e-3
     initial_temperature: Positive = 0.004
     temperature_learning_rate: NonNegative = 1e-4
     exploration_noise: NonNegative = 0.3  # DDPG's standard deviation, on actions in [-1, 1]
+    saturation_penalty: NonNegative = 0.003  # DDPG's, on the squared outputs before tanh
     centring: bool = True
     sac_target_actor: bool = False
-    power_range_db: Positive = 50.0
-    fixed_weights: tuple[NonNegative, ...] = Field((0.2,) * 5, min_length=5, max_length=5)
+    power_range_db: Positive = 36.0
+    fixed_weights: tuple[NonNegative, ...] = Field(default=(0.2,) * 5, min_length=5, max_length=5)
 
-    scores: int = Field(40, ge=1)  # how many times the noiseless policy is scored
-    score_draws: int = Field(100, ge=1)  # under the fresh protocol
+    scores: int = Field(default=40, ge=1)  # how many times the noiseless policy is scored
+    score_draws: int = Field(default=100, ge=1)  # under the fresh protocol
     change: Literal["none", "channel", "geometry"] = "none"  # half-way through the fixed protocol
 
     @field_validator("hidden", mode="before")

@@ -16,8 +16,8 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 class System(Settings):
     """A base station with a FIM, a two-sector RIS and their users. Frozen: use `replace`."""
 
-    users_transmit: int = Field(2, ge=0, le=4096)
-    users_reflect: int = Field(2, ge=0, le=4096)
+    users_transmit: int = Field(default=2, ge=0, le=4096)
+    users_reflect: int = Field(default=2, ge=0, le=4096)
     antennas_x: Count = 2
     antennas_z: Count = 2
     ris_elements: Count = 4
@@ -30,16 +30,16 @@ class System(Settings):
     group_size: Count = 1
     wavelength_m: Positive = 0.03
     spacing_wavelengths: Positive = 0.5
-    morphing_range_wavelengths: float = Field(1.0, ge=0, le=100)
+    morphing_range_wavelengths: float = Field(default=1.0, ge=0, le=100)
 
     max_power_w: Positive = 10.0
     power_budget: Literal["per_subcarrier", "total"] = "per_subcarrier"
-    amplifier_efficiency: float = Field(0.4, gt=0, le=1)
+    amplifier_efficiency: float = Field(default=0.4, gt=0, le=1)
     bs_static_power_w: Positive = 1.0
     ris_static_power_w: NonNegative = 0.1
     ris_element_power_w: NonNegative = 0.33e-3
     antenna_power_w: NonNegative = 0.0
-    noise_density_dbm_hz: float = Field(-174.0, ge=-400, le=100)
+    noise_density_dbm_hz: float = Field(default=-174.0, ge=-400, le=100)
     subcarrier_bandwidth_hz: Positive = 15e3
 
     paths: Count = 2
@@ -55,7 +55,7 @@ class System(Settings):
 
     estimation_error: Fraction = 0.0  # share of an estimate's power that is noise
     sic_residual: Fraction = 0.0  # share of a cancelled stream's power that remains
-    phase_bits: int | None = Field(None, ge=1, le=16)
+    phase_bits: int | None = Field(default=None, ge=1, le=16)
     coupled_phases: bool = False
     morphing_power_w: NonNegative = 0.0  # per antenna and wavelength of height
 
