@@ -48,18 +48,17 @@ def decide(
 
 def _narrower(system: System) -> list[System]:
     """The problems inside this one whose optimum its own search might miss by over 0.5%."""
+    if system.min_rate and system.users > system.users_per_subcarrier * system.subcarriers:
+        return []  # None of them is feasible.
+    hard = closed_form_obstacle(system) is not None
     changes: list[dict] = [{"ris": "reflect"}] if system.ris == "star" else []
-    if closed_form_obstacle(system):
-        if system.min_rate and system.users > system.users_per_subcarrier * system.subcarriers:
-            return []  # None of them is feasible.
-        if system.morphing_range_wavelengths:
-            changes.append({"morphing_range_wavelengths": 0})
-        if system.ris != "none":
-            sizes = range(1, system.group_size)
-            changes += [{"group_size": size} for size in sizes if system.group_size % size == 0]
-        shares = system.min_rate and system.users_per_subcarrier > 1
-        if shares and system.users <= system.subcarriers:
-            changes.append({"access": "oma"})
+    if system.morphing_range_wavelengths and (hard or system.morphing_power_w):
+        changes.append({"morphing_range_wavelengths": 0})
+    if hard and system.ris != "none":
+        sizes = range(1, system.group_size)
+        changes += [{"group_size": size} for size in sizes if system.group_size % size == 0]
+    if system.min_rate and system.users_per_subcarrier > 1 and system.users <= system.subcarriers:
+        changes.append({"access": "oma"})
     return [system.replace(**change) for change in changes]
 
 
@@ -82,7 +81,8 @@ def _optimum(
         closed = _optimum(system.replace(access="noma", min_rate=0), channels, effort, known)
         best = general.general(system, channels, closed, effort)
     else:
-        best = search.search(system, channels, effort, *rivals)
+        reflected = rivals[0] if rivals and system.ris == "star" else None
+        best = search.search(system, channels, effort, reflected)
     for rival in rivals:
         best = general.better_of(system, channels, best, rival)
     known[system] = best
