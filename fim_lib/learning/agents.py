@@ -78,6 +78,7 @@ class Agent:
 
         sizes = actor_sizes(training, observation_size, action_size)
         self.actor = Network.random(sizes, generators, last_scale=0.1)
+        self.actor.biases[-1][..., action_size:] += math.log(training.exploration_noise)
         self.actor_gradient = self.actor.copy()
         self.actor_optimiser = Adam(self.actor.flat, self.actor_gradient.flat, actor_rates)
         lagging = training.sac_target_actor or not self.soft
@@ -198,16 +199,19 @@ class Agent:
         temperature: Tensor,
         into: Network | None,
     ) -> tuple[Tensor, list[Tensor], Tensor | None]:
-        """(9): J = mean(α log π − min Q), the actor's layers and log π. ∇J goes `into`."""
+        """J of (9), the actor's layers and log π. ∇J goes `into` another network.
+
+        J = mean(α log π − min Q + c‖μ‖²); the last term keeps μ off the flat ends of tanh.
+        """
         layers = actor.forward(observation)
         sample = squashed_gaussian(layers[-1], noise) if self.soft else None
         action = sample.action if sample else layers[-1].tanh()
         values, critic_layers = self._values(self.critic, observation, action)
         value, lowest = values.min(1, keepdim=True)
+        mean, penalty = layers[-1][..., : self.action_size], self.training.saturation_penalty
+        loss = penalty * mean.square().sum(-1) - value[:, 0]
         if sample:
-            loss = temperature * sample.log_probability - value[:, 0]
-        else:  # DDPG has no entropy to keep its actions off the flat ends of tanh.
-            loss = self.training.saturation_penalty * layers[-1].square().sum(-1) - value[:, 0]
+            loss += temperature * sample.log_probability
         if into is not None:
             share = 1 / loss.shape[-1]
             by_value = torch.zeros_like(values).scatter_(1, lowest, -share * ACTION_GAIN)
@@ -222,6 +226,6 @@ class Agent:
                 by_output = torch.cat([by_mean, by_log_std], -1)
             else:
                 by_output = by_action * (1 - action * action)
-                by_output.add_(layers[-1], alpha=2 * share * self.training.saturation_penalty)
+            by_output[..., : self.action_size].add_(mean, alpha=2 * share * penalty)
             into.hold_gradient(layers, actor.backward(layers, by_output))
         return loss.mean(-1), layers, sample.log_probability if sample else None

@@ -28,13 +28,13 @@ class Training(Settings):
     action_amplifier: Positive = 10.0
 
     steps_per_episode: int = Field(default=10, ge=1)
-    updates_per_episode: int = Field(default=3, ge=0)
+    updates_per_episode: int = Field(default=2, ge=0)
     hidden: tuple[Width, ...] = Field(default=(64, 64), min_length=1)
     meta_learning_rate: Positive = 1e-3
-    initial_temperature: Positive = 0.004
+    initial_temperature: Positive = 0.003
     temperature_learning_rate: NonNegative = 1e-4
-    exploration_noise: NonNegative = 0.3  # DDPG's standard deviation, on actions in [-1, 1]
-    saturation_penalty: NonNegative = 0.003  # DDPG's, on the squared outputs before tanh
+    exploration_noise: Positive = 0.3  # DDPG's standard deviation, and where SAC's starts
+    saturation_penalty: NonNegative = 0.01  # on the actor's squared mean, before tanh
     centring: bool = True
     sac_target_actor: bool = False
     power_range_db: Positive = 36.0
