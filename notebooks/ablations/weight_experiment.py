@@ -14,10 +14,12 @@ TUNING_SEEDS = [1000]
 
 
 def settings(study: fim.Study) -> dict[str, dict[str, Any]]:
-    """The two settings. The tight budget comes with a power scale that suits it."""
+    """The two settings. The binding one has a power scale that suits its budget, and two users:
+    with four, the agent hardly ever meets every minimum rate, and all weights would score 0."""
     budget = {"episodes": study.profile.ablation_episodes}
-    tight = study.system.replace(min_rate=1, power_budget="total", max_power_w=0.1)
-    return {"default": budget, "binding": budget | {"system": tight, "power_range_db": 20}}
+    pair = study.system.replace(users_transmit=1, users_reflect=1)
+    tight = pair.replace(min_rate=2, power_budget="total", max_power_w=0.1)
+    return {"default": budget, "binding": budget | {"system": tight, "power_range_db": 15}}
 
 
 def compare_weights(study: fim.Study) -> tuple[xr.Dataset, dict[str, tuple[float, ...]]]:
