@@ -77,11 +77,9 @@ class PlainAgent:
     def j(self, actor, observation, noise):
         action, log_pi = self.policy(actor, observation, noise)
         value = self.q(self.critics, observation, action).amin(0)
-        if not self.agent.soft:
-            return (
-                self.settings.saturation_penalty * action.atanh().square().sum(1) - value
-            ).mean()
-        return (self.log_alpha.exp() * log_pi - value).mean()
+        mean = apply(self.agent.actor.sizes, actor, observation)[0][:, :ACTION]
+        penalty = self.settings.saturation_penalty * mean.square().sum(1)
+        return (self.log_alpha.exp() * log_pi - value + penalty).mean()
 
     def meta_loss(self, batch, eta):
         """L_meta, ∇J and ∇A."""

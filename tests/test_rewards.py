@@ -41,6 +41,14 @@ def test_aiw_weights_by_hand():
     assert not reward.weights()[..., 1:].any()
 
 
+def test_every_user_below_the_minimum_rate_counts():
+    metrics = steps((1, {"min_rate": math.log(2)}))._replace(
+        rate=torch.tensor([[[[0.0, 0.0], [0.5, 1.0], [2.0, 9.0]]]])
+    )
+    terms, _ = Reward(fim.System(min_rate=2), fim.Training(), runs=1).observe(metrics, None)
+    assert terms[0, 0, -1].item() == pytest.approx(math.log(1 + 1 + 0.25))
+
+
 def test_fixed_weights_do_not_adapt():
     training = fim.Training(reward="fixed", fixed_weights=(1, 0, 2, 0, 0))
     _, earned = Reward(fim.System(), training, runs=1).observe(EPISODE, None)

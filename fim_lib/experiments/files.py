@@ -62,7 +62,7 @@ def _checksum(dataset: xr.Dataset) -> str:
         variable = dataset.variables[name]
         digest.update(repr((name, variable.dims, variable.shape)).encode())
         if variable.dtype.kind in "biufc":
-            digest.update(np.ascontiguousarray(variable.values))
+            digest.update(np.ascontiguousarray(variable.values).reshape(-1).view(np.uint8).data)
         elif variable.dtype.kind in "UO":
             digest.update(repr([str(value) for value in variable.values.flat]).encode())
     return digest.hexdigest()

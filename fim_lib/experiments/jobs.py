@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,7 +67,9 @@ def one_thread() -> Iterator[None]:
 
 def comparison(system: System, method: Method, draws: int, seed: int) -> xr.Dataset:
     """One method's per-draw metrics on `draw_channels(system, draws, seed)`."""
-    table = compare(system, draw_channels(system, draws, seed), {"method": method})
+    with warnings.catch_warnings():  # The sweep reports a failure, under the method's real name.
+        warnings.filterwarnings("ignore", "method 'method' failed")
+        table = compare(system, draw_channels(system, draws, seed), {"method": method})
     return table.drop_dims(["user", "subcarrier", "constraint"]).isel(method=0, drop=True)
 
 

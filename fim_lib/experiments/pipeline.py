@@ -14,6 +14,7 @@ import joblib
 import nbformat
 import papermill
 from filelock import FileLock
+from traitlets.config import Config
 
 from fim_lib.experiments import report
 from fim_lib.experiments.files import atomic
@@ -73,6 +74,7 @@ def execute(notebook: Path, parameters: dict[str, Any], root: Path, folder: Path
             papermill.execute_notebook(
                 notebook, scratch, parameters, kernel_name="python3", cwd=notebook.parent,
                 progress_bar=False, stderr_file=sys.stderr, request_save_on_cell_execute=False,
+                config=Config({"KernelManager": {"transport_encryption": "auto"}}),
             )  # fmt: skip
         except papermill.PapermillExecutionError as error:
             where = f"{name} failed in cell {error.exec_count}"

@@ -122,7 +122,7 @@ def optimum_lines(axes: Axes, optimum: xr.DataArray, hue: str | None = None) -> 
 
 def shared_legend(figure: Any, panels: Any = None, columns: int = 6) -> None:
     """Replace the legends of a figure's panels with one above them, where it hides no curve."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for axes in figure.axes if panels is None else panels:
         handles, labels = axes.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))

@@ -14,14 +14,14 @@ import xarray as xr
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from fim_lib.experiments.jobs import Job, advance, compute
+from fim_lib.experiments.jobs import Checkpoint, Job, advance, compute
 from fim_lib.experiments.store import Store
 from fim_lib.experiments.workers import Submit, pool
 from fim_lib.learning.devices import choose_device
 from fim_lib.learning.trainer import bytes_per_run, seconds_per_run
 from fim_lib.model.memory import require_memory
 
-STACK_BYTES = 1e9  # Keeps a checkpoint quick to write and to send.
+STACK_BYTES = 1.2e9  # Keeps a checkpoint quick to write and to send.
 
 Stack = list[Job]
 
@@ -79,6 +79,7 @@ def _compute(
                     running[_submit(submit, stack, store, device, seconds)] = stack
                 future = wait(running, return_when=FIRST_COMPLETED).done.pop()
                 stack, outcome = running.pop(future), future.result()
+                checkpoint: Checkpoint
                 checkpoint, finished = ({}, [outcome]) if stack[0].seed is None else outcome
                 share = 1.0
                 if checkpoint:

@@ -28,11 +28,14 @@ def efficiency_unit(system: System) -> float:
     return rate / (circuits + radiated / system.amplifier_efficiency) / 3
 
 
-def repaired_terms(metrics: Metrics) -> Tensor:
+def repaired_terms(system: System, metrics: Metrics) -> Tensor:
     """(..., TERMS): EE, then log(1 + violation) of each constraint, which is 0 where it holds."""
     failed = metrics.violation * (metrics.violation > TOLERANCE)
     each = dict(zip(CONSTRAINTS, failed.unbind(-1), strict=True))
     each["scattering"] = each["scattering"] + each["phase_bits"] + each["coupled_phases"]
+    if system.min_rate:  # The worst user alone would hide all progress with the others.
+        shortfall = (1 - metrics.rate.sum(-1) / system.min_rate).clamp(min=0)
+        each["min_rate"] = shortfall.sum(-1) * (each["min_rate"] > 0)
     hinges = torch.stack([each[name] for name in TERMS[1:]], -1).log1p()
     return torch.cat([metrics.energy_efficiency[..., None], hinges], -1)
 
@@ -84,7 +87,7 @@ class Reward:
             counted = torch.ones_like(terms)
             counted[..., -1] = 0
         else:
-            terms = repaired_terms(metrics)
+            terms = repaired_terms(self.system, metrics)
             counted = (terms > 0).to(terms)
         total = self.total + terms.abs().double().cumsum(1)
         count = self.count + counted.cumsum(1)

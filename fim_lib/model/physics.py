@@ -104,7 +104,8 @@ def user_sector(system: System, device: torch.device | None = None) -> Tensor:
 def through_surface(system: System, ris_user: Tensor, scattering: Tensor) -> Tensor:
     """(Φˢ)ᴴ h for every user and subcarrier, (..., U, N, K), s being the user's sector."""
     transmits = user_sector(system, scattering.device)[:, None, None, None] == 0
-    blocks = torch.where(transmits, *scattering.conj().split(1, dim=-4))  # Keeps the layout.
+    transmit, reflect = scattering.conj().split(1, dim=-4)
+    blocks = torch.where(transmits, transmit, reflect)  # Unlike indexing, this keeps the layout.
     if blocks.shape[-1] == 1:
         return ris_user * blocks[..., None, :, 0, 0]
     grouped = ris_user.unflatten(-1, blocks.shape[-3:-1]).transpose(-3, -2)  # (..., U, G, N, B)
