@@ -1,4 +1,4 @@
-PROFILE ?= quick
+PROFILE ?= paper
 CLUSTER ?=
 
 # Use the active environment if it has what we need, and otherwise .venv, made on first use.

@@ -53,7 +53,7 @@ def resume(path, monkeypatch):
 
 @pytest.mark.parametrize(("how", "workers"), [("SIGINT", 1), ("SIGKILL", 2)])
 def test_after_a_signal_the_same_command_goes_on(tmp_path, monkeypatch, how, workers):
-    path = project(tmp_path, episodes=100)
+    path = project(tmp_path, episodes=60)
     with start(path, workers) as process:
         wait_for(lambda: checkpoints(path))
         children = psutil.Process(process.pid).children()
@@ -66,10 +66,10 @@ def test_after_a_signal_the_same_command_goes_on(tmp_path, monkeypatch, how, wor
 
 def test_after_a_full_disk_the_same_command_goes_on(tmp_path, monkeypatch):
     """A limit on file size makes a real write fail part-way, once the replay has grown."""
-    path = project(tmp_path, episodes=100)
+    path = project(tmp_path, episodes=60)
     one = study(path)
     first, _ = jobs.advance(one.system, one.training, one.seeds, "cpu", None, 0)
-    limit = sum(array.nbytes for array in first.values()) + 800_000
+    limit = sum(array.nbytes for array in first.values()) + 400_000
     setup = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))"
     with start(path, setup=setup) as process:
         assert "OSError" in process.communicate(timeout=180)[1]
@@ -91,7 +91,7 @@ def test_a_damaged_checkpoint_is_named_and_its_runs_start_again(tmp_path, monkey
 
 
 def test_two_commands_at_once_compute_each_run_once(tmp_path, capsys):
-    path = project(tmp_path, episodes=100)
+    path = project(tmp_path, episodes=60)
     with start(path) as first:
         wait_for(lambda: checkpoints(path))
         run = study(path).run()
@@ -104,7 +104,7 @@ def test_two_commands_at_once_compute_each_run_once(tmp_path, capsys):
 
 def test_a_cluster_needs_no_shared_disk_and_survives_a_lost_worker(tmp_path):
     distributed = pytest.importorskip("distributed")
-    path = project(tmp_path, episodes=100)
+    path = project(tmp_path, episodes=60)
 
     def forbid_the_clients_folder(folder=str(tmp_path)):
         def refuse(event, arguments):
@@ -125,7 +125,13 @@ def test_a_cluster_needs_no_shared_disk_and_survives_a_lost_worker(tmp_path):
             future = thread.submit(remote.run)
             wait_for(lambda: checkpoints(path) or future.done())
             busy = []
-            wait_for(lambda: busy.extend(w for w, t in client.processing().items() if t) or busy)
+            wait_for(
+                lambda: (
+                    busy.extend(w for w, t in client.processing().items() if t)
+                    or busy
+                    or future.done()
+                )
+            )
+            assert not future.done(), future.exception()
             psutil.Process(pids[busy[0]]).kill()
-            assert not future.done()
             assert_unbroken(future.result(timeout=180))

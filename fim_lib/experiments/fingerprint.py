@@ -16,12 +16,14 @@ import xarray as xr
 from pydantic import BaseModel
 
 PACKAGE = Path(__file__).parents[1]
+PRESENTATION = {"export", "latex", "pipeline", "plotting", "presenting", "report"}
 INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def library_on_disk() -> str:
-    """A digest of the library's source files."""
+    """A digest of the library's source files, but for those that only present results."""
     files = sorted(PACKAGE.rglob("*.py"), key=Path.as_posix)
+    files = [file for file in files if file.stem not in PRESENTATION]
     texts = (file.read_text(encoding="utf-8") for file in files)
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()
 

@@ -53,7 +53,7 @@ class Study:
     default the folder that holds params/. FIM_WORKERS, FIM_CLUSTER and FIM_OUTPUT set defaults.
     """
 
-    DEFAULT_PROFILE = "quick"  # Its results are committed, and the notebooks store its outputs.
+    DEFAULT_PROFILE = "paper"  # Its results are committed, and the notebooks store its outputs.
 
     def __init__(
         self,

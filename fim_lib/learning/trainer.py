@@ -64,8 +64,8 @@ def seconds_per_run(system: System, training: Training) -> float:
     sizes = environment.observation_size, environment.action_size
     weights = parameter_count(actor_sizes(training, *sizes))
     weights += parameter_count([sum(sizes), *training.hidden, 1]) * (1 + ("sac" in training.agent))
-    update = (1 + ("meta" in training.agent)) * (5e-4 + 1.8e-10 * weights * training.batch_size)
-    episode = training.updates_per_episode * update + training.steps_per_episode * 3e-4
+    update = (1 + ("meta" in training.agent)) * (6e-4 + 2.4e-10 * weights * training.batch_size)
+    episode = training.updates_per_episode * update + training.steps_per_episode * 4e-4
     return training.episodes * episode
 
 
