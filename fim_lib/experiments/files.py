@@ -4,6 +4,7 @@ docs/results.md describes the format.
 """
 
 import hashlib
+import io
 import json
 import os
 import platform
@@ -91,9 +92,12 @@ def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
         "checksum": _checksum(stored.assign(_attributes=as_json)),
     }
     # HDF5 copes badly with a full disk, so it writes to memory and Python writes the file.
-    content = stored.to_netcdf(engine="h5netcdf", encoding=encoding)
+    # `to_netcdf` would take a lock on any Dask cluster that the user has open.
+    content = io.BytesIO()
+    with xr.backends.H5NetCDFStore.open(content, mode="w", lock=False) as netcdf:
+        stored.dump_to_store(netcdf, encoding=encoding)
     with atomic(path) as scratch:
-        scratch.write_bytes(content)
+        scratch.write_bytes(content.getbuffer())
 
 
 def load(path: str | Path) -> xr.Dataset:

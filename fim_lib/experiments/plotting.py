@@ -22,7 +22,7 @@ MARKERS = ["o", "s", "^", "D", "v", "P", "X", "*"]
 
 # The looks that stay the same in every figure, as indices into the lists above.
 FIXED = {
-    **dict.fromkeys(["AIW-Meta-SAC", "STAR", "star", "NOMA", "noma"], 0),
+    **dict.fromkeys(["AIW-Meta-SAC", "rate 0.0001", "4 users", "STAR", "star", "NOMA", "noma"], 0),
     **dict.fromkeys(["Meta-DDPG", "OMA", "oma"], 1),
     **dict.fromkeys(["D-RIS", "reflect", "SDMA", "sdma", "unfolded"], 2),
     **dict.fromkeys(["no RIS", "none", "DDPG", "SB3 PPO"], 3),
@@ -132,9 +132,9 @@ def shared_legend(figure: Any, panels: Any = None, columns: int = 6) -> None:
     )
 
 
-def seeds_note(study: Any) -> str:
+def seeds_note(study: Any, optimum: bool = True) -> str:
     """The sentence that ends a learning curve's caption."""
     return (
         f"{study.training.protocol.capitalize()}-channel protocol; means of {len(study.seeds)} "
-        "seeds in 95% bootstrap bands. Thin level lines are the solver's, on the same channels."
-    )
+        "seeds in 95% bootstrap bands."
+    ) + optimum * " Thin level lines are the solver's, on the same channels."

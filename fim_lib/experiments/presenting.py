@@ -20,6 +20,8 @@ def as_text(value: object) -> str:
     """A value as Markdown that shows it literally."""
     text = f"{value:.3g}" if isinstance(value, float) and abs(value) < 1000 else str(value)
     text = f"{value:,.0f}" if isinstance(value, float) and abs(value) >= 1000 else text
+    if re.match(r"([-+=/]|\d+\.) ", text):  # Typst would start a list; a word joiner is invisible.
+        text = "\u2060" + text
     return re.sub(r"([\\`*_|<>\[\]$&~^@#])", r"\\\1", " ".join(text.split()))
 
 

@@ -33,7 +33,10 @@ LAYOUT = """#set page(paper: "a4", margin: (x: 1.4cm, y: 1.8cm), numbering: "1")
 #show table: set par(justify: false)
 #show table.cell: set align(left)
 #show table.cell.where(y: 0): strong
-#show figure: set block(breakable: true)
+#show figure: it => layout(page => {
+  set block(breakable: measure(it, width: page.width).height > 12cm)
+  it
+})
 #show box: it => if it.body != none and it.body.func() == image {
   block(width: 100%, sticky: true, align(center, it.body))
 } else { it }

@@ -1,4 +1,4 @@
-"""AIW against uniform and tuned fixed weights, for adaptive_weights.ipynb and the summary."""
+"""AIW against uniform and tuned fixed weights, for 2_adaptive_weights.ipynb and the summary."""
 
 from typing import Any
 
