@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 import xarray as xr
@@ -42,6 +41,11 @@ def test_a_file_of_format_1_opens_whole():
     assert loaded.attrs.items() >= sample().attrs.items()
 
 
+def test_plain_xarray_opens_our_files():
+    with xr.open_dataset(Path(__file__).with_name("format_1.nc"), engine="h5netcdf") as plain:
+        assert plain.single.values.tolist() == [[1, 2], [0, -3]]
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path):
     fim.save(sample(), tmp_path / "a.nc")
     with pytest.raises((TypeError, ValueError)):
@@ -66,9 +70,9 @@ def test_damage_is_named(tmp_path, damage):
         fim.load(path)
 
 
-def test_a_later_format_is_not_mistaken_for_damage(tmp_path):
-    fim.save(sample(), tmp_path / "a.nc")
-    with h5py.File(tmp_path / "a.nc", "r+") as file:
-        file.attrs["format_version"] = 2
+def test_a_later_format_is_not_mistaken_for_damage(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("fim_lib.experiments.files.FORMAT_VERSION", 2)
+        fim.save(sample(), tmp_path / "a.nc")
     with pytest.raises(ValueError, match="format version 2: upgrade"):
         fim.load(tmp_path / "a.nc")

@@ -55,6 +55,7 @@ def test_a_profile_as_people_type_it(tmp_path, old, new, encoding):
         ("8000", "[1, 2]", "training.episodes"),
         ("agent: sac", "episodes: 1", "line 5 gives 'episodes' a second time"),
         ("  agent", "\tagent", "line 4"),
+        (CLEAN, "", "sets nothing"),
         ("draws: 10", "seeds: [1, 1]", "seeds"),
     ],
 )
@@ -141,3 +142,15 @@ def test_importing_the_library_loads_no_notebook_or_report_stack():
 def test_every_notebook_stores_outputs_for_nbval():
     for notebook in pipeline.find_notebooks(Path(__file__).parents[1]):
         assert any(cell.get("outputs") for cell in nbformat.read(notebook, 4).cells), notebook
+
+
+def test_the_readmes_headline_is_the_summarys():
+    """nbval ties the summary's stored output to results/, and this ties the README to that."""
+    root = Path(__file__).parents[1]
+    summary = root / "notebooks" / "paper" / "summary.ipynb"
+    written = " ".join(" ".join(report.sections(summary, root)).split())
+    section = (root / "README.md").read_text().split("## What we found")[1].split("\n## ")[0]
+    claims = [block for block in section.split("\n\n") if block.startswith(("- ", "| "))]
+    assert len(claims) == 2
+    for block in claims:
+        assert " ".join(block.split()) in written

@@ -56,19 +56,6 @@ def provenance() -> dict[str, str]:
     return {"versions": json.dumps(versions), "commit": commit}
 
 
-def _checksum(dataset: xr.Dataset) -> str:
-    """A digest of every name, shape and value."""
-    digest = hashlib.sha256()
-    for name in sorted(dataset.variables, key=str):
-        variable = dataset.variables[name]
-        digest.update(repr((name, variable.dims, variable.shape)).encode())
-        if variable.dtype.kind in "biufc":
-            digest.update(np.ascontiguousarray(variable.values).reshape(-1).view(np.uint8).data)
-        elif variable.dtype.kind in "UO":
-            digest.update(repr([str(value) for value in variable.values.flat]).encode())
-    return digest.hexdigest()
-
-
 def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
     """Write a dataset, a named array or a Run. An existing file survives any failure."""
     dataset = result.dataset if isinstance(result, Run) else result
@@ -86,41 +73,31 @@ def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
     # netCDF has no attribute for True, None or a mapping, so all go into one as JSON.
     attributes = {**provenance(), **dataset.attrs, "format_version": FORMAT_VERSION}
     as_json = json.dumps(attributes, default=lambda value: np.asarray(value).tolist())
-    stored.attrs = {
-        "format_version": FORMAT_VERSION,
-        "attributes": as_json,
-        "checksum": _checksum(stored.assign(_attributes=as_json)),
-    }
+    stored.attrs = {"format_version": FORMAT_VERSION, "attributes": as_json}
     # HDF5 copes badly with a full disk, so it writes to memory and Python writes the file.
     # `to_netcdf` would take a lock on any Dask cluster that the user has open.
     content = io.BytesIO()
     with xr.backends.H5NetCDFStore.open(content, mode="w", lock=False) as netcdf:
         stored.dump_to_store(netcdf, encoding=encoding)
+    content.seek(0, io.SEEK_END)
+    content.write(hashlib.sha256(content.getbuffer()).digest())  # HDF5 ignores what follows it.
     with atomic(path) as scratch:
         scratch.write_bytes(content.getbuffer())
 
 
 def load(path: str | Path) -> xr.Dataset:
     """Read what `save` wrote, whole and into memory. No code in a file is ever run."""
-    with Path(path).open("rb") as file:
-        try:
-            stored = xr.load_dataset(file, engine="h5netcdf", decode_timedelta=False)
-            written_as = stored.attrs["format_version"]
-        except MemoryError:
-            raise
-        except Exception as error:
-            message = f"{path} is damaged, or was not written by fim_lib.save ({error})"
-            raise DamagedFileError(message) from error
-    if written_as > FORMAT_VERSION:
+    content = Path(path).read_bytes()
+    if hashlib.sha256(memoryview(content)[:-32]).digest() != content[-32:]:
+        raise DamagedFileError(f"{path} is damaged, or was not written by fim_lib.save")
+    stored = xr.load_dataset(io.BytesIO(content), engine="h5netcdf", decode_timedelta=False)
+    if (written_as := stored.attrs["format_version"]) > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {written_as}: upgrade fim-lib to read it")
-    as_json = stored.attrs.get("attributes", "")
-    if stored.attrs.get("checksum") != _checksum(stored.assign(_attributes=as_json)):
-        raise DamagedFileError(f"{path} is damaged: its checksum does not match")
     dataset = stored.drop_encoding()
     for name, variable in stored.variables.items():
         if PARTS in variable.dims:
             values = np.ascontiguousarray(variable.values)
             joined = values.view(np.result_type(values, np.complex64))[..., 0]
             dataset[name] = (variable.dims[:-1], joined, variable.attrs)
-    dataset.attrs = json.loads(as_json)
+    dataset.attrs = json.loads(stored.attrs["attributes"])
     return dataset

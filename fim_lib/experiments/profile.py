@@ -83,7 +83,9 @@ def find_profile(profile: str | Path) -> Path:
 def read_profile(path: Path) -> Profile:
     """Read and check a profile. Every error names the file and the key."""
     try:
-        return Profile.model_validate(yaml.load(path.read_bytes(), _Loader) or {})
+        if not (contents := yaml.load(path.read_bytes(), _Loader)):
+            raise ValueError("the file sets nothing")
+        return Profile.model_validate(contents)
     except ValidationError as error:
         faults = [
             f"{'.'.join(map(str, fault['loc'])) or 'top level'}: "
