@@ -2,4 +2,4 @@
 cost: about 70 minutes on 2 cores
 seeds: [0, 1, 2, 3, 4]
 draws: 500
-ablation_episodes: 1500
+ablation_episodes: 8000

@@ -117,6 +117,8 @@ def optimum_lines(axes: Axes, optimum: xr.DataArray, hue: str | None = None) -> 
     else:
         for label, look in reversed(looks(means[hue]).items()):
             axes.axhline(float(means.sel({hue: label})), color=look["color"], lw=0.7)
+    axes.update_datalim([(0, float(means.max()))], updatex=False)
+    axes.autoscale_view()
     axes.legend()
 
 
