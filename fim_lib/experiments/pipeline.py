@@ -75,6 +75,8 @@ def execute(notebook: Path, parameters: dict[str, Any], root: Path, folder: Path
                 notebook, scratch, parameters, kernel_name="python3", cwd=notebook.parent,
                 progress_bar=False, stderr_file=sys.stderr, request_save_on_cell_execute=False,
                 config=Config({"KernelManager": {"transport_encryption": "auto"}}),
+                # Jupyter interrupts a kernel to close it, which the kernel may log as an error.
+                extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
             )  # fmt: skip
         except papermill.PapermillExecutionError as error:
             where = f"{name} failed in cell {error.exec_count}"
