@@ -1,11 +1,14 @@
 """`train` from end to end, at a tiny size."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 import xarray as xr
 
 import fim_lib as fim
+from fim_lib.experiments.jobs import advance
 from fim_lib.learning.environment import Environment, episode_channels, protocol_arrays
 from fim_lib.learning.replay import Replay
 from fim_lib.learning.trainer import Trainer
@@ -13,6 +16,18 @@ from fim_lib.learning.trainer import Trainer
 TINY = {"episodes": 4, "steps_per_episode": 3, "updates_per_episode": 3, "hidden": 16}
 TINY |= {"scores": 2, "score_draws": 3}
 SYSTEM = fim.System()
+VARIANTS = [
+    ({}, {"reward": "as_printed", "actions": "as_printed"}),
+    ({}, {"reward": "fixed", "actions": "surfaces", "agent": "ddpg"}),
+    ({}, {"change": "channel"}),
+    ({"ris": "none", "morphing_range_wavelengths": 0}, {}),
+    ({"antennas_x": 3, "users_transmit": 1, "ris_elements": 7, "ris": "split"}, {}),
+    ({"group_size": 2, "access": "sdma"}, {}),
+    ({"estimation_error": 0.1, "morphing_power_w": 0.01}, {"protocol": "fresh"}),
+    ({"phase_bits": 2, "coupled_phases": True}, {"actions": "surfaces"}),
+    ({"min_rate": 1, "power_budget": "total", "sic_residual": 0.1}, {"agent": "sac"}),
+]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def train(system=SYSTEM, device="cpu", **settings):
@@ -40,20 +55,7 @@ def test_a_diverged_run_fails_alone_and_stays_in_the_statistics():
         both.policy(0, actor_learning_rate=1e30)
 
 
-@pytest.mark.parametrize(
-    ("changes", "settings"),
-    [
-        ({}, {"reward": "as_printed", "actions": "as_printed"}),
-        ({}, {"reward": "fixed", "actions": "surfaces", "agent": "ddpg"}),
-        ({}, {"change": "channel"}),
-        ({"ris": "none", "morphing_range_wavelengths": 0}, {}),
-        ({"antennas_x": 3, "users_transmit": 1, "ris_elements": 7, "ris": "split"}, {}),
-        ({"group_size": 2, "access": "sdma"}, {}),
-        ({"estimation_error": 0.1, "morphing_power_w": 0.01}, {"protocol": "fresh"}),
-        ({"phase_bits": 2, "coupled_phases": True}, {"actions": "surfaces"}),
-        ({"min_rate": 1, "power_budget": "total", "sic_residual": 0.1}, {"agent": "sac"}),
-    ],
-)
+@pytest.mark.parametrize(("changes", "settings"), VARIANTS)
 def test_the_last_score_is_what_the_policy_gets_from_evaluate(changes, settings):
     system = SYSTEM.replace(**changes)
     run = train(system, seeds=[0, 3], **settings)
@@ -148,14 +150,47 @@ def test_an_episode_stays_on_its_device_and_never_reads_a_value_back(agent, monk
     assert {tensor.device.type for tensor in trainer.state().values()} == {"meta"}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_a_cuda_graph_gives_the_plain_updates_with_fresh_noise():
-    trainers = [
-        Trainer(SYSTEM, fim.Training(**TINY), [0, 1], [1e-3] * 2, torch.device("cuda"))
+@needs_gpu
+@pytest.mark.parametrize(("changes", "settings"), [({}, {}), *VARIANTS])
+def test_cuda_graphs_give_the_plain_episodes_and_updates(changes, settings):
+    training = fim.Training(**TINY | settings | {"episodes": 12})
+    graphed, plain = (
+        Trainer(SYSTEM.replace(**changes), training, [0, 1], [1e-3] * 2, torch.device("cuda"))
         for _ in range(2)
-    ]
-    trainers[1].update = trainers[1].agent.update
-    for trainer in trainers:
+    )
+    plain.update, plain.play = plain.agent.update, plain._play
+    for trainer in (graphed, plain):
         while not trainer.finished:
             trainer.episode()
-    xr.testing.assert_allclose(*(one.results() for one in trainers), rtol=1e-3, atol=1e-5)
+    assert not plain.results().diverged.any()
+    xr.testing.assert_allclose(graphed.results(), plain.results(), rtol=1e-3, atol=1e-5)
+
+
+@needs_gpu
+@pytest.mark.parametrize("agent", ["meta_sac", "meta_ddpg"])
+def test_a_gpu_takes_the_steps_that_a_cpu_takes_from_the_same_numbers(agent):
+    training = fim.Training(agent=agent, **TINY | {"episodes": 8})
+    cpu, gpu, twin = (
+        Trainer(SYSTEM, training, [0, 1], [1e-3] * 2, torch.device(device))
+        for device in ("cpu", "cuda", "cuda")
+    )
+    with torch.inference_mode():
+        for name, tensor in cpu.agent.state().items():
+            tensor.copy_(gpu.agent.state()[name])
+    cpu._reseed = twin._reseed
+    cpu._random = lambda *shape, **kind: twin._random(*shape, **kind).cpu()
+    for trainer in (cpu, gpu):
+        while not trainer.finished:
+            trainer.episode()
+    xr.testing.assert_allclose(cpu.results(), gpu.results(), rtol=2e-3, atol=1e-4)
+
+
+@needs_gpu
+def test_a_gpu_run_goes_on_from_a_checkpoint_and_ignores_a_diverged_neighbour():
+    training, checkpoint = fim.Training(**TINY | {"episodes": 8}), None
+    for _ in range(2):
+        checkpoint, _ = advance(SYSTEM, training, [0, 1], "cuda", checkpoint, 0)
+    resumed = advance(SYSTEM, training, [0, 1], "cuda", checkpoint, math.inf)[1][1]
+    both = train(device="auto", episodes=8, actor_learning_rate=[1e30, 1e-4], seeds=[1]).dataset
+    assert both.diverged.values.tolist() == [[True], [False]]
+    np.testing.assert_allclose(resumed.weights, both.weights[1, 0], rtol=2e-3, atol=1e-5)

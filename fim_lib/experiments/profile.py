@@ -20,6 +20,7 @@ class Profile(Settings):
     training: Training = Training()
     ablation_episodes: int = Field(default=3000, ge=2)
     seeds: tuple[int, ...] = (0, 1, 2)
+    ablation_seeds: int = Field(default=5, ge=1)  # the ablations use the first so many of `seeds`
     draws: int = Field(default=100, ge=2)  # per point of a solver's curve
     cost: str = "not measured"  # of computing everything; shown before the work starts
     one_core_per_notebook: bool = False  # quicker when the work is tiny

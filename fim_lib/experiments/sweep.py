@@ -17,7 +17,7 @@ from tqdm import tqdm
 from fim_lib.experiments.jobs import Checkpoint, Job, advance, compute
 from fim_lib.experiments.store import Store
 from fim_lib.experiments.workers import Submit, pool
-from fim_lib.learning.devices import choose_device
+from fim_lib.learning.devices import choose_device, seconds_per_stack
 from fim_lib.learning.trainer import bytes_per_run, seconds_per_run
 from fim_lib.model.memory import require_memory
 
@@ -64,9 +64,11 @@ def _compute(
             sizes = [len(s) * bytes_per_run(**s[0].settings) for s in waiting if s[0] in runs]
             require_memory(2 * sum(sorted(sizes)[-capacity() :]), "training, with its checkpoints,")
             minutes = sum(seconds_per_run(**job.settings) for job in runs) / capacity() / 60
-            store.note(
-                f"Training {len(runs)} run(s): about {minutes:.1f} min on {capacity()} core(s)."
-            )
+            where = f"{capacity()} core(s)"
+            if gpu:
+                minutes = sum(seconds_per_stack(s[0].settings["training"]) for s in waiting) / 60
+                where = "the GPU"
+            store.note(f"Training {len(runs)} run(s): about {minutes:.1f} min on {where}.")
         else:
             store.note(f"Computing {len(jobs)} result(s) on {capacity()} core(s).")
         running: dict[Future, Stack] = {}
@@ -79,8 +81,10 @@ def _compute(
                     running[_submit(submit, stack, store, device, seconds)] = stack
                 future = wait(running, return_when=FIRST_COMPLETED).done.pop()
                 stack, outcome = running.pop(future), future.result()
-                checkpoint: Checkpoint
-                checkpoint, finished = ({}, [outcome]) if stack[0].seed is None else outcome
+                checkpoint: Checkpoint = {}
+                finished = [outcome]
+                if stack[0].seed is not None:
+                    checkpoint, finished = outcome
                 share = 1.0
                 if checkpoint:
                     store.write_checkpoint(stack, checkpoint)

@@ -1,11 +1,13 @@
-"""Where training runs, and how an update is replayed on a GPU."""
+"""Where training runs, and how its steps are replayed on a GPU."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fim_lib.learning.agents import Batch
+from fim_lib.learning.settings import Training
 
 
 def choose_device(device: str) -> torch.device:
@@ -19,31 +21,40 @@ def choose_device(device: str) -> torch.device:
     return torch.device(device)
 
 
-class GraphedUpdate:
-    """An update captured once as a CUDA graph, so that each later one is a single launch.
+def seconds_per_stack(training: Training) -> float:
+    """A rough cost on a GPU, where the number of kernels counts and the number of runs hardly."""
+    episode = training.steps_per_episode * 4e-4 + training.updates_per_episode * 8e-4
+    return training.episodes * episode
 
-    The batch, policy noise included, is copied in before every replay: the graph draws no random
-    numbers that could freeze. The warm-up that capture needs is the first three real updates.
+
+class Graphed:
+    """A function of tensors captured once as a CUDA graph, so that a later call is one launch.
+
+    Its arguments, noise included, are copied in before every replay: the graph draws no random
+    numbers that could freeze. The warm-up that capture needs is the first three real calls. Each
+    call overwrites the previous one's result.
     """
 
-    def __init__(self, update: Callable[[Batch], Tensor]) -> None:
-        self.update, self.calls = update, 0
+    def __init__(self, function: Callable[..., Any], device: torch.device) -> None:
+        self.function, self.device, self.calls = function, device, 0
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, *arguments: Any) -> Any:
         self.calls += 1
-        with torch.cuda.device(batch.reward.device):
+        with torch.cuda.device(self.device):
             if self.calls <= 3:
                 side = torch.cuda.Stream()
                 side.wait_stream(torch.cuda.current_stream())
                 with torch.cuda.stream(side):
-                    result = self.update(batch)
+                    result = self.function(*arguments)
                 torch.cuda.synchronize()
                 return result
             if self.calls == 4:
-                self.batch, self.graph = Batch(*(x.clone() for x in batch)), torch.cuda.CUDAGraph()
+                self.kept = tree_map_only(Tensor, Tensor.clone, arguments)
+                self.graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(self.graph):
-                    self.result = self.update(self.batch)
-            for kept, new in zip(self.batch, batch, strict=True):
-                kept.copy_(new)
+                    self.result = self.function(*self.kept)
+            for kept, new in zip(tree_leaves(self.kept), tree_leaves(arguments), strict=True):
+                if kept is not None:
+                    kept.copy_(new)
             self.graph.replay()
             return self.result

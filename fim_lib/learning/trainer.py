@@ -10,7 +10,7 @@ import xarray as xr
 from torch import Tensor
 
 from fim_lib.learning.agents import DIAGNOSTICS, Agent, Batch, actor_sizes
-from fim_lib.learning.devices import GraphedUpdate
+from fim_lib.learning.devices import Graphed
 from fim_lib.learning.environment import Environment, episode_channels
 from fim_lib.learning.networks import parameter_count
 from fim_lib.learning.replay import Replay, replay_shape
@@ -18,7 +18,7 @@ from fim_lib.learning.rewards import TERMS, Reward
 from fim_lib.learning.settings import Training
 from fim_lib.model.memory import require_memory
 from fim_lib.model.metrics import Metrics, score_rows
-from fim_lib.model.physics import Allocation
+from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
 
 # What is averaged over an episode's steps, or over the draws of a score, with its unit.
@@ -94,8 +94,12 @@ class Trainer:
         self._reseed(0)
         self.agent = Agent(training, *sizes, actor_rates, self.generators)
         self.update: Callable[[Batch], Tensor] = self.agent.update
+        self.play: Callable[..., tuple[Tensor, ...]] = self._play
         if device.type == "cuda":
-            self.update = GraphedUpdate(self.agent.update)
+            self.update = Graphed(self.update, device)
+            # Water-filling and the SVD read values back, which a graph cannot do.
+            if training.actions != "surfaces" and system.group_size == 1:
+                self.play = Graphed(self.play, device)
         self.reward = Reward(system, training, runs, device)
         self.replay = Replay(training, runs, *sizes, like=self.agent.actor.flat)
 
@@ -120,20 +124,9 @@ class Trainer:
                 self.system, training, self.seeds, self.done, self.device
             )
 
-        observations, actions, outcomes = [self.environment.reset(*self._channels)], [], []
         noise = self._random(Tensor.normal_, training.steps_per_episode, 1, agent.action_size)
-        for step_noise in noise.unbind(1):
-            actions.append(agent.act(observations[-1][:, None], step_noise)[:, 0].nan_to_num_())
-            observation, *outcome = self.environment.advance(actions[-1])
-            observations.append(observation)
-            outcomes.append(outcome)
-        rows, each_step = zip(*outcomes, strict=True)
-        allocations = Allocation(*(torch.stack(x, 1) for x in zip(*each_step, strict=True)))
-        metrics = score_rows(self.system, torch.stack(rows, 1), allocations)
-        terms, rewards = self.reward.observe(metrics, allocations)
-        self.replay.store(
-            self.done, torch.stack(observations, 1), torch.stack(actions, 1), terms, rewards
-        )
+        *steps, summary = self.play(*self._channels, noise)
+        self.replay.store(self.done, *steps)
 
         diagnostics = self.log.new_zeros(runs, len(DIAGNOSTICS))
         for first in range(0, training.updates_per_episode, BLOCK):
@@ -143,8 +136,7 @@ class Trainer:
         finite = diagnostics[:, :-1].isfinite().all(1) & agent.finite()
         self.healthy_episodes += finite & (self.healthy_episodes == self.done)
         row = [
-            mean_outcomes(metrics, runs),
-            rewards.mean(1, keepdim=True),
+            summary,
             agent.log_temperature.exp()[:, :1] * agent.soft,
             diagnostics / max(training.updates_per_episode, 1),
             self.reward.weights()[:, 0].float(),
@@ -200,6 +192,22 @@ class Trainer:
         variables["weights"] = (("run", "parameter"), self.agent.actor.flat.cpu().numpy(), plain)
         coords = {"episode": episodes, "scored_episode": scored, "term": list(TERMS)}
         return xr.Dataset(variables, coords)
+
+    def _play(self, seen: Channels, truth: Channels | None, noise: Tensor) -> tuple[Tensor, ...]:
+        """What `Replay.store` takes from one episode, then its mean OUTCOMES and reward."""
+        observations, actions, outcomes = [self.environment.reset(seen, truth)], [], []
+        for step_noise in noise.unbind(1):
+            action = self.agent.act(observations[-1][:, None], step_noise)[:, 0].nan_to_num_()
+            observation, *outcome = self.environment.advance(action)
+            observations.append(observation)
+            actions.append(action)
+            outcomes.append(outcome)
+        rows, each_step = zip(*outcomes, strict=True)
+        allocations = Allocation(*(torch.stack(x, 1) for x in zip(*each_step, strict=True)))
+        metrics = score_rows(self.system, torch.stack(rows, 1), allocations)
+        terms, rewards = self.reward.observe(metrics, allocations)
+        summary = torch.cat([mean_outcomes(metrics, len(noise)), rewards.mean(1, keepdim=True)], 1)
+        return torch.stack(observations, 1), torch.stack(actions, 1), terms, rewards, summary
 
     def _reseed(self, stream: int) -> None:
         for generator, seed in zip(self.generators, self.seeds, strict=True):
