@@ -23,6 +23,7 @@ from fim_lib.learning.training import Run
 
 FORMAT_VERSION = 1
 PARTS = "real_imaginary"
+LAYOUT = {"libver": ("v110", "v110")}  # HDF5 1.10's saves 2 kB for each compressed variable.
 
 
 class DamagedFileError(ValueError):
@@ -68,7 +69,7 @@ def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
         if variable.dtype.kind == "c":
             parts = np.stack([variable.values.real, variable.values.imag], -1)
             stored[name] = ((*variable.dims, PARTS), parts, variable.attrs)
-        elif variable.dtype.kind in "bif" and 2_000 < variable.nbytes < 1e7:
+        elif variable.dtype.kind in "bif" and 500 < variable.nbytes < 1e7:
             encoding[name] = {"zlib": True, "shuffle": True, "complevel": 4}
     # netCDF has no attribute for True, None or a mapping, so all go into one as JSON.
     attributes = {**provenance(), **dataset.attrs, "format_version": FORMAT_VERSION}
@@ -77,7 +78,9 @@ def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
     # HDF5 copes badly with a full disk, so it writes to memory and Python writes the file.
     # `to_netcdf` would take a lock on any Dask cluster that the user has open.
     content = io.BytesIO()
-    with xr.backends.H5NetCDFStore.open(content, mode="w", lock=False) as netcdf:
+    with xr.backends.H5NetCDFStore.open(
+        content, mode="w", lock=False, driver_kwds=LAYOUT
+    ) as netcdf:
         stored.dump_to_store(netcdf, encoding=encoding)
     content.seek(0, io.SEEK_END)
     content.write(hashlib.sha256(content.getbuffer()).digest())  # HDF5 ignores what follows it.
