@@ -8,6 +8,7 @@ import io
 import json
 import os
 import platform
+import shutil
 import subprocess
 import uuid
 from collections.abc import Iterator
@@ -49,12 +50,12 @@ def atomic(path: str | Path) -> Iterator[Path]:
 def provenance() -> dict[str, str]:
     """The library versions and the commit of this copy of the code."""
     versions = {name: version(name) for name in ("fim-lib", "torch", "numpy", "scipy", "xarray")}
-    root, commit = Path(__file__).parents[2], "unknown"
-    if (root / ".git").exists():
+    root, commit = Path(__file__).parents[2], ""
+    if (root / ".git").exists() and shutil.which("git"):
         describe = ["git", "describe", "--always", "--dirty", "--abbrev=12"]
         commit = subprocess.run(describe, cwd=root, capture_output=True, text=True).stdout.strip()
     versions["python"] = platform.python_version()
-    return {"versions": json.dumps(versions), "commit": commit}
+    return {"versions": json.dumps(versions), "commit": commit or "unknown"}
 
 
 def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
