@@ -1,6 +1,7 @@
 """Nothing is computed twice, and nothing stale comes back."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -173,3 +174,15 @@ def test_thinning_averages_blocks():
     thin = jobs.thinned(run)
     assert list(thin.episode[[0, -1]]) == [3, 401] and list(thin.x[[0, -1]]) == [1, 399.5]
     xr.testing.assert_equal(jobs.thinned(thin), thin)
+
+
+def test_a_package_installed_outside_the_environment_is_keyed_by_name(tmp_path):
+    (tmp_path / "extra.py").write_text(
+        "import threading\nLOCK = threading.Lock()\ndef f(): return LOCK\n"
+    )
+    (tmp_path / "extra-1.0.dist-info").mkdir()
+    code = f"import extra, re, {fingerprints.__name__} as f\n"
+    code += "for x in 'aab': print(f.fingerprint([extra.f, re.compile(x), int | None], True))"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    keys = subprocess.check_output([sys.executable, "-c", code], env=environment).split()
+    assert keys[0] == keys[1] != keys[2]

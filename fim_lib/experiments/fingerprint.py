@@ -1,7 +1,9 @@
 """Digests of settings and code, which decide whether a stored result may be reused."""
 
+import copyreg
 import hashlib
 import inspect
+import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -17,7 +19,11 @@ from pydantic import BaseModel
 
 PACKAGE = Path(__file__).parents[1]
 PRESENTATION = {"export", "latex", "pipeline", "plotting", "presenting", "report"}
-INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# Packages may also come from the user's site, the system's, or a cluster's PYTHONPATH.
+_SITES = [
+    p for p in sys.path if Path(p).resolve() != Path.cwd() and any(Path(p).glob("*.dist-info"))
+]
+INSTALLED = tuple(os.path.join(folder, "") for folder in [sysconfig.get_path("stdlib"), *_SITES])
 
 
 def library_on_disk() -> str:
@@ -102,7 +108,8 @@ def _parts(value: Any, exact: bool) -> Any:
         return value.__func__
     if inspect.isdatadescriptor(value):
         return type(value)
-    reduced = value.__reduce_ex__(4)
+    registered = copyreg.dispatch_table.get(type(value))
+    reduced = registered(value) if registered else value.__reduce_ex__(4)
     return [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
 
