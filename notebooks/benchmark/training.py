@@ -78,7 +78,7 @@ def _measure(function: str, cores: int = 1, **settings: Any) -> dict[str, float]
     return result
 
 
-def one_core(updates: int = 600, rounds: int = 2) -> pd.DataFrame:
+def one_core(updates: int = 1000, rounds: int = 4) -> pd.DataFrame:
     """The whole training loop at equal shapes. Contenders take turns; each keeps its best round."""
     contenders = {
         "our SAC": ("_ours", {"agent": "sac"}),
@@ -97,7 +97,7 @@ def one_core(updates: int = 600, rounds: int = 2) -> pd.DataFrame:
     return table
 
 
-def two_cores(episodes: int = 1500) -> pd.DataFrame:
+def two_cores(episodes: int = 4000) -> pd.DataFrame:
     """Six runs through `Study.train`, with the workers' start-up and the files included."""
     rows = {n: _measure("_sweep", cores=n, workers=n, episodes=episodes) for n in (1, 2)}
     table = pd.DataFrame(rows).T.rename_axis("cores")[["updates/s"]]
