@@ -45,8 +45,9 @@ bench: $(READY)  ## About 15 minutes, on an otherwise idle machine
 	$(PYTHON) -m papermill --cwd notebooks/benchmark --stdout-file /dev/stdout --no-progress-bar \
 		notebooks/benchmark/benchmark.ipynb reports/notebooks/benchmark.ipynb
 
-lab: $(READY)  ## JupyterLab on localhost, with its token on
-	$(PYTHON) -m jupyterlab --ip=127.0.0.1 --LabApp.default_url=/lab/tree/notebooks/explore
+lab: $(READY)  ## JupyterLab on localhost, with its token on; in a container one is often root
+	$(PYTHON) -m jupyterlab --ip=127.0.0.1 --allow-root \
+		--LabApp.default_url=/lab/tree/notebooks/explore
 
 .venv/.installed: pyproject.toml constraints.txt
 	python3 -m venv .venv

@@ -142,3 +142,5 @@ if __name__ == "__main__":
         run(os.environ["PROFILE"], os.environ.get("FIM_MODE", ""))
     except (ValueError, OSError) as problem:
         sys.exit(f"error: {problem}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The same command goes on from what is stored.")

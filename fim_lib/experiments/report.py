@@ -25,7 +25,8 @@ img { display: block; margin: auto; zoom: 1.2; }
 h2 { margin-top: 2em; border-bottom: 1px solid #ccc; }
 </style>"""
 
-LAYOUT = """#set page(paper: "a4", margin: (x: 1.4cm, y: 1.8cm), numbering: "1")
+LAYOUT = """#set document(date: none)  // The same results give the same file.
+#set page(paper: "a4", margin: (x: 1.4cm, y: 1.8cm), numbering: "1")
 #set text(size: 10pt)
 #set par(justify: true)
 #set table(stroke: none, inset: 3.5pt, fill: (_, row) => if calc.odd(row) { luma(243) })
