@@ -1,6 +1,7 @@
 """What `make figures` runs: check the parameters, execute every notebook, render the report."""
 
 import ast
+import logging
 import os
 import shutil
 import sys
@@ -143,4 +144,5 @@ if __name__ == "__main__":
     except (ValueError, OSError) as problem:
         sys.exit(f"error: {problem}")
     except KeyboardInterrupt:
+        logging.disable()  # asyncio would print the interrupted cell's whole traceback.
         sys.exit("Interrupted. The same command goes on from what is stored.")
