@@ -55,7 +55,7 @@ def show_figure(figure: Any, folder: Path, name: str, caption: str) -> None:
     with atomic(folder / f"{name}.pdf") as scratch:
         figure.savefig(scratch, metadata={"CreationDate": None})
     with atomic(folder / f"{name}.png") as scratch:
-        figure.savefig(scratch, dpi=200)
+        figure.savefig(scratch, dpi=150)
     inches = float(figure.get_figwidth())
     picture = Image((folder / f"{name}.png").read_bytes(), width=round(130 * inches))
     display(picture, metadata={"inches": inches})

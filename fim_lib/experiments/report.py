@@ -19,7 +19,7 @@ READER = "markdown-raw_html-raw_tex-raw_attribute-citations-implicit_figures-yam
 STYLE = """<style>
 body { max-width: 54em; font-family: Georgia, serif; line-height: 1.45; }
 table { font-size: 0.85em; display: table; width: 100%; }
-td, th { padding: 0.2em 0.5em; vertical-align: top; }
+td, th { padding: 0.2em 0.5em; text-align: left; vertical-align: top; }
 tbody tr:nth-child(even) { background: #f2f2f2; }
 img { display: block; margin: auto; zoom: 1.2; }
 h2 { margin-top: 2em; border-bottom: 1px solid #ccc; }
