@@ -51,6 +51,7 @@ class Study:
     processes, by default one per core, or on the Dask scheduler at the address `cluster`. Training
     is checkpointed every `checkpoint_seconds`. results/local and reports/ go in `output`, by
     default the folder that holds params/. FIM_WORKERS, FIM_CLUSTER and FIM_OUTPUT set defaults.
+    An `ablation` uses only the first `ablation_seeds` of the profile's seeds.
     """
 
     DEFAULT_PROFILE = "paper"  # Its results are committed, and the notebooks store its outputs.
@@ -59,6 +60,7 @@ class Study:
         self,
         profile: str | Path = DEFAULT_PROFILE,
         *,
+        ablation: bool = False,
         output: str | Path | None = None,
         workers: int | None = None,
         cluster: str | None = None,
@@ -68,7 +70,8 @@ class Study:
         path = find_profile(profile)
         self.name, self.profile = path.stem, read_profile(path)
         self.system, self.training = self.profile.system, self.profile.training
-        self.seeds, self.draws = self.profile.seeds, self.profile.draws
+        self.seeds = self.profile.seeds[: self.profile.ablation_seeds if ablation else None]
+        self.draws = self.profile.draws
         self.root = path.parents[1] if path.parent.name == "params" else path.parent
         self.output = Path(output or os.environ.get("FIM_OUTPUT") or self.root).resolve()
         if workers is None:

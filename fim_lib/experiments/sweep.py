@@ -63,11 +63,12 @@ def _compute(
         if runs:
             sizes = [len(s) * bytes_per_run(**s[0].settings) for s in waiting if s[0] in runs]
             require_memory(2 * sum(sorted(sizes)[-capacity() :]), "training, with its checkpoints,")
-            minutes = sum(seconds_per_run(**job.settings) for job in runs) / capacity() / 60
-            where = f"{capacity()} core(s)"
             if gpu:
                 minutes = sum(seconds_per_stack(s[0].settings["training"]) for s in waiting) / 60
                 where = "the GPU"
+            else:
+                minutes = sum(seconds_per_run(**job.settings) for job in runs) / capacity() / 60
+                where = f"{capacity()} core(s)"
             store.note(f"Training {len(runs)} run(s): about {minutes:.1f} min on {where}.")
         else:
             store.note(f"Computing {len(jobs)} result(s) on {capacity()} core(s).")
