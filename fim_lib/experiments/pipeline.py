@@ -96,8 +96,11 @@ def store_outputs(executed: Path, notebook: Path) -> None:
             cell.execution_count = count = count + 1
             # Standard error holds progress notes, which depend on what was stored at the time.
             cell.outputs = [out for out in result.outputs if out.get("name") != "stderr"]
-            for output in cell.outputs:
-                output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+            for output in list(cell.outputs):
+                data = output.get("data", {})
+                widget = data.pop("application/vnd.jupyter.widget-view+json", None)
+                if widget and "image/png" not in data:  # A progress bar, frozen as it first showed.
+                    cell.outputs.remove(output)
                 if "execution_count" in output:
                     output.execution_count = count
     with atomic(notebook) as scratch:
