@@ -17,7 +17,7 @@ endif
 export PROFILE
 export FIM_CLUSTER ?= $(CLUSTER)
 export JUPYTER_PREFER_ENV_PATH := 1
-PIPELINE := $(PYTHON) -m fim_lib.experiments.pipeline
+PIPELINE := $(PYTHON) -m fim_lib.report.pipeline
 
 .PHONY: figures refresh reproduce test lint bench lab
 

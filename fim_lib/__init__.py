@@ -1,12 +1,15 @@
 """A FIM base station with a STAR-BD-RIS and NOMA: the model, its optimum and its agents."""
 
-from fim_lib.experiments.compare import compare, summarise
-from fim_lib.experiments.export import export
-from fim_lib.experiments.files import load, save
-from fim_lib.experiments.latex import to_latex
-from fim_lib.experiments.matrices import channels_from_matrices
-from fim_lib.experiments.rays import Rays, Scene, channels_from_rays, read_scene
-from fim_lib.experiments.study import Study
+from importlib import import_module
+from types import ModuleType
+
+from fim_lib.analysis import statistics
+from fim_lib.analysis.compare import compare, summarise
+from fim_lib.io.export import export
+from fim_lib.io.files import load, save
+from fim_lib.io.latex import to_latex
+from fim_lib.io.matrices import channels_from_matrices
+from fim_lib.io.rays import Rays, Scene, channels_from_rays, read_scene
 from fim_lib.learning.gym_env import agent_method
 from fim_lib.learning.settings import Training
 from fim_lib.learning.training import Run, train
@@ -19,6 +22,7 @@ from fim_lib.model.system import System
 from fim_lib.solvers.baselines import random_allocation, random_surfaces, zero_forcing
 from fim_lib.solvers.bound import upper_bound
 from fim_lib.solvers.solve import solve
+from fim_lib.store.study import Study
 
 __all__ = [
     "Allocation",
@@ -45,9 +49,17 @@ __all__ = [
     "save",
     "score",
     "solve",
+    "statistics",
     "summarise",
     "to_latex",
     "train",
     "upper_bound",
     "zero_forcing",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`fim.plotting` loads Matplotlib and sets its style, so it waits until it is asked for."""
+    if name != "plotting":
+        raise AttributeError(f"module 'fim_lib' has no attribute {name!r}")
+    return import_module("fim_lib.report.plotting")

@@ -39,7 +39,7 @@ def table():
 
 def test_the_table_holds_each_methods_metrics(table):
     expected = fim.evaluate(SYSTEM, CHANNELS, loud_on_odd_draws(SYSTEM, CHANNELS))
-    loud = table.sel({"method": "loud"}, drop=True)
+    loud = table.sel(scheme="loud", drop=True)
     xr.testing.assert_equal(loud[list(expected)], expected)
     assert (loud.energy_efficiency > 0).all()
     assert (loud.feasible_energy_efficiency[1::2] == 0).all()
@@ -62,12 +62,10 @@ def test_the_table_holds_each_methods_metrics(table):
 def test_a_failing_method_is_named_and_spoils_no_other(table, tmp_path, method, message):
     with pytest.warns(UserWarning, match=f"'bad' failed.*{message}"):
         mixed = fim.compare(SYSTEM, CHANNELS, {"bad": method, "quiet": quiet})
-    assert message in mixed.error.sel({"method": "bad"}).item()
-    assert not mixed.feasible.sel({"method": "bad"}).any()
-    assert (mixed.feasible_energy_efficiency.sel({"method": "bad"}) == 0).all()
-    alone, beside = (
-        t.sel({"method": "quiet"}).drop_vars("seconds_per_draw") for t in (table, mixed)
-    )
+    assert message in mixed.error.sel(scheme="bad").item()
+    assert not mixed.feasible.sel(scheme="bad").any()
+    assert (mixed.feasible_energy_efficiency.sel(scheme="bad") == 0).all()
+    alone, beside = (t.sel(scheme="quiet").drop_vars("seconds_per_draw") for t in (table, mixed))
     xr.testing.assert_equal(alone, beside)
     fim.save(mixed, tmp_path / "table.nc")
     loaded = fim.load(tmp_path / "table.nc")
@@ -123,7 +121,7 @@ def test_the_summary_agrees_with_scipys_bootstrap(table):
 
 
 def test_without_solve_the_baseline_is_the_first_method(table):
-    others = table.sel({"method": ["loud", "quiet"]})
+    others = table.sel(scheme=["loud", "quiet"])
     summary = fim.summarise(others)
     assert summary.share_of_optimum.isna().all()
     assert summary.loc["loud", ["difference", "feasible_share"]].tolist() == [0, 0.5]

@@ -88,7 +88,7 @@ def test_a_summary_keeps_its_shape_and_units(tmp_path):
     column = [float(row["low (bit/J/Hz)"]) for row in read_csv(tmp_path / "s.csv")]
     content = scipy.io.loadmat(tmp_path / "s.mat", simplify_cells=True)
     assert column == content["low"].tolist() == summary["low"].tolist()
-    assert content["method"].tolist() == LABELS
+    assert content["scheme"].tolist() == LABELS
 
 
 def test_a_refused_export_leaves_the_old_file(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import fim_lib as fim
-from fim_lib.experiments.files import DamagedFileError
+from fim_lib.io.files import DamagedFileError
 
 
 def sample():
@@ -72,7 +72,7 @@ def test_damage_is_named(tmp_path, damage):
 
 def test_a_later_format_is_not_mistaken_for_damage(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("fim_lib.experiments.files.FORMAT_VERSION", 2)
+        patch.setattr("fim_lib.io.files.FORMAT_VERSION", 2)
         fim.save(sample(), tmp_path / "a.nc")
     with pytest.raises(ValueError, match="format version 2: upgrade"):
         fim.load(tmp_path / "a.nc")

@@ -10,8 +10,8 @@ import psutil
 import pytest
 from profiles import assert_unbroken, project, study
 
-from fim_lib.experiments import jobs, store
 from fim_lib.learning.trainer import Trainer
+from fim_lib.store import jobs, store
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and limits")
 

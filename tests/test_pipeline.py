@@ -15,10 +15,10 @@ from profiles import project
 from scipy import stats
 
 import fim_lib as fim
-from fim_lib.experiments import pipeline, report
-from fim_lib.experiments.presenting import markdown_table
-from fim_lib.experiments.profile import read_profile
-from fim_lib.experiments.statistics import interval, ratio_interval
+from fim_lib.analysis.statistics import interval, ratio_interval
+from fim_lib.report import pipeline, rendering
+from fim_lib.report.presenting import markdown_table
+from fim_lib.store.profile import read_profile
 
 CLEAN = "draws: 10\ntraining:\n  actor_learning_rate: 0.001\n  agent: sac\n  episodes: 8000\n"
 
@@ -85,8 +85,8 @@ def test_intervals_match_scipy_and_never_skip_a_failure():
 def test_a_label_in_a_table_stays_text():
     label = "<script>a|b*c*</script> $x$ ![p](q)"
     table = markdown_table(pd.DataFrame({"EE": [1.2345]}, index=[label]))
-    assert label in pypandoc.convert_text(table, "plain", report.READER, ["--columns=999"])
-    assert "<script>" not in pypandoc.convert_text(table, "html", report.READER)
+    assert label in pypandoc.convert_text(table, "plain", rendering.READER, ["--columns=999"])
+    assert "<script>" not in pypandoc.convert_text(table, "html", rendering.READER)
 
 
 @pytest.fixture
@@ -148,7 +148,7 @@ def test_the_readmes_headline_is_the_summarys():
     """nbval ties the summary's stored output to results/, and this ties the README to that."""
     root = Path(__file__).parents[1]
     summary = root / "notebooks" / "paper" / "summary.ipynb"
-    written = " ".join(" ".join(report.sections(summary, root)).split())
+    written = " ".join(" ".join(rendering.sections(summary, root)).split())
     section = (root / "README.md").read_text().split("## What we found")[1].split("\n## ")[0]
     claims = [block for block in section.split("\n\n") if block.startswith(("- ", "| "))]
     assert len(claims) == 2

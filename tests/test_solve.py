@@ -11,7 +11,7 @@ from scipy.special import lambertw
 
 import fim_lib as fim
 from fim_lib.model.physics import channel_rows, phasor
-from fim_lib.solvers import sweeps
+from fim_lib.solvers import moves
 from fim_lib.solvers.closed_form import closed_form, water_fill
 
 DEFAULT = fim.System()
@@ -34,7 +34,7 @@ def test_no_feasible_allocation_beats_the_closed_form(access):
         torch.rand(20, 2).double(),
         torch.randn(20, 2, 4, 1, 1, dtype=torch.cdouble),
     )
-    scattering = sweeps.align(system, scattering)
+    scattering = moves.align(system, scattering)
     rows = channel_rows(system, channels, height, scattering)
     best = closed_form(system, rows, height, scattering)
 

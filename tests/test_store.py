@@ -12,12 +12,12 @@ import xarray as xr
 from profiles import assert_unbroken, project, study
 
 import fim_lib as fim
-from fim_lib.experiments import fingerprint as fingerprints
-from fim_lib.experiments import jobs
-from fim_lib.experiments.fingerprint import fingerprint
-from fim_lib.experiments.store import StaleResultError
 from fim_lib.learning import agents
 from fim_lib.model import metrics
+from fim_lib.store import fingerprint as fingerprints
+from fim_lib.store import jobs
+from fim_lib.store.fingerprint import fingerprint
+from fim_lib.store.store import StaleResultError
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def path(tmp_path):
 
 
 def edit_library(monkeypatch, digest):
-    monkeypatch.setattr("fim_lib.experiments.study.library_on_disk", lambda: digest)
+    monkeypatch.setattr("fim_lib.store.study.library_on_disk", lambda: digest)
 
 
 def test_a_run_that_two_callers_need_is_computed_once_and_new_seeds_alone_are_added(path, capsys):

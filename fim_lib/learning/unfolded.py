@@ -21,7 +21,7 @@ from fim_lib.model.memory import require_memory
 from fim_lib.model.metrics import score
 from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
-from fim_lib.solvers import search, sweeps
+from fim_lib.solvers import moves, search
 from fim_lib.solvers.closed_form import closed_form, closed_form_obstacle
 from fim_lib.solvers.solve import decide
 
@@ -59,7 +59,7 @@ def _shares(system: System, channels: Channels, gain: Tensor, w: dict[str, Tenso
     """How each start divides each subcarrier among the users, (D, S, U, N)."""
     total = gain[:, 0].log()
     relative = total - total.amax(1, keepdim=True)
-    direct = sweeps.path_power(channels.direct)[:, 0] / gain[:, 0]
+    direct = moves.path_power(channels.direct)[:, 0] / gain[:, 0]
     side = 2.0 * physics.user_sector(system)[:, None].to(total) - 1
     features = (relative, direct, relative.mean(2, True), direct.mean(2, True), side, side**2)
     tilt = (torch.stack(torch.broadcast_tensors(*features), -1) @ w["inner"]).tanh() @ w["outer"]
@@ -81,13 +81,13 @@ def unfold(system: System, channels: Channels, weights: Tensor) -> tuple[Allocat
     """The best start's allocation, with S = 1, and the EE (D, S) of every start."""
     parts = weights.split([math.prod(shape) for shape in SHAPES.values()])
     w = {name: part.view(shape) for (name, shape), part in zip(SHAPES.items(), parts, strict=True)}
-    grid = sweeps.make_grid(system, channels, sweeps.grid_size(system))
-    gains, span = sweeps.mean_gain(channels) + 1e-100, system.morphing_range_wavelengths
+    grid = moves.make_grid(system, channels, moves.grid_size(system))
+    gains, span = moves.mean_gain(channels) + 1e-100, system.morphing_range_wavelengths
     shares = _shares(system, channels, gains, w)
     height = span * w["lift"].sigmoid()[:, None].expand(len(gains), -1, system.antennas)
     blocks = _first_surface(system, channels, height, shares / gains)
-    scattering = sweeps.align(system, blocks * physics.phasor(w["turn"]).view(-1, 1, 1, 1, 1))
-    user, gain = sweeps.holders(gains, shares / gains)
+    scattering = moves.align(system, blocks * physics.phasor(w["turn"]).view(-1, 1, 1, 1, 1))
+    user, gain = moves.holders(gains, shares / gains)
 
     def worth(gain: Tensor, layer: int) -> Tensor:
         """ω, in place of water-filling. Greed 0 is its form at high SNR, and greed 1 at low."""
@@ -97,18 +97,18 @@ def unfold(system: System, channels: Channels, weights: Tensor) -> tuple[Allocat
     weight = worth(gain, 0)
     for layer in range(LAYERS):
         if span:
-            fields = sweeps.grid_fields(system, channels, grid, scattering, user, weight)
-            peak = sweeps.best_heights(system, grid, fields)
+            fields = moves.grid_fields(system, channels, grid, scattering, user, weight)
+            peak = moves.best_heights(system, grid, fields)
             height = torch.lerp(height, peak, 1 + w["height_stride"][layer, :, None]).clamp(0, span)
-        links = sweeps.links_at(system, channels, height, scattering)
-        user, gain = sweeps.holders(links.gain)
+        links = moves.links_at(system, channels, height, scattering)
+        user, gain = moves.holders(links.gain)
         if layer + 1 < LAYERS:
             weight = worth(gain + 1e-100, layer + 1)
             if system.ris != "none":
-                gradient = sweeps.surface_gradient(system, channels, links, user, weight)
+                gradient = moves.surface_gradient(system, channels, links, user, weight)
                 stride = 1 + w["surface_stride"][layer]
-                scattering = sweeps.move_surface(system, scattering, gradient, stride)
-    efficiency = sweeps.gain_weights(system, gain, height)[0]
+                scattering = moves.move_surface(system, scattering, gradient, stride)
+    efficiency = moves.gain_weights(system, gain, height)[0]
     top = search.leaders(efficiency.detach(), 1)
     best = (search.pick(part.detach(), top) for part in (links.rows, height, scattering))
     return closed_form(system, *best), efficiency

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from fim_lib.model.metrics import circuit_power
 from fim_lib.model.physics import product, squared
 from fim_lib.model.system import System
-from fim_lib.solvers.sweeps import Links, gain_weights
+from fim_lib.solvers.moves import Links, gain_weights
 
 MOVES = 32
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from fim_lib.model.channels import whole_number
 from fim_lib.model.physics import Allocation, Channels, channel_rows, phasor, squared
 from fim_lib.model.system import System
-from fim_lib.solvers import assignment, refine, sweeps
+from fim_lib.solvers import assignment, moves, refine
 from fim_lib.solvers.closed_form import closed_form
 from fim_lib.solvers.solve import decide
 
@@ -32,7 +32,7 @@ def _gaussian(channels: Channels, seed: int, stream: int, *shape: int) -> Tensor
 def _surfaces(system: System, channels: Channels, seed: int) -> tuple[Tensor, Tensor]:
     height = system.morphing_range_wavelengths * _uniform(channels, seed, 0, system.antennas)
     blocks = _gaussian(channels, seed, 1, 2, system.groups, system.group_size, system.group_size)
-    return height, sweeps.align(system, blocks)
+    return height, moves.align(system, blocks)
 
 
 def random_allocation(system: System, channels: xr.Dataset, seed: int = 0) -> xr.Dataset:
@@ -76,7 +76,7 @@ def zero_forcing(system: System, channels: xr.Dataset, seed: int = 0) -> xr.Data
         shares = system.access == "sdma" and system.users_per_subcarrier > 1
         served = system if shares else system.replace(access="oma")
         height, scattering = _surfaces(system, tensors, seed)
-        links = sweeps.links_at(system, tensors, height, scattering)
+        links = moves.links_at(system, tensors, height, scattering)
         generator = torch.Generator().manual_seed(0)
         user = assignment.first_assignments(served, 1, generator).expand(len(height), -1, -1, -1)
         found = assignment.improve(

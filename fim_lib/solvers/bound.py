@@ -11,7 +11,7 @@ from fim_lib.model import datasets, physics, surface
 from fim_lib.model.memory import chunks
 from fim_lib.model.physics import Channels, squared
 from fim_lib.model.system import System
-from fim_lib.solvers import sweeps
+from fim_lib.solvers import moves
 from fim_lib.solvers.closed_form import closed_form_obstacle, water_fill
 
 POINTS_PER_WAVELENGTH = 20
@@ -135,12 +135,12 @@ def upper_bound(system: System, channels: xr.Dataset) -> xr.DataArray:
     arrays = datasets.channel_arrays(system, channels)
     if closed_form_obstacle(system.replace(min_rate=0)):
         raise ValueError("upper_bound does not cover access='sdma' with users sharing a subcarrier")
-    size = sweeps.grid_size(system, POINTS_PER_WAVELENGTH)
+    size = moves.grid_size(system, POINTS_PER_WAVELENGTH)
     heights = torch.linspace(0, system.morphing_range_wavelengths, size, dtype=torch.float64)
     links, assignments = system.users * system.subcarriers, system.users ** _block_size(system)
     terms = (1 + 6 * system.groups * (system.ris != "none")) * system.antennas * size
     need = 24 * (terms * (links + assignments) + 2000 * links)
-    need += int(sweeps.grid_bytes(system, arrays, size, 0))
+    need += int(moves.grid_bytes(system, arrays, size, 0))
     draws = datasets.draw_labels(channels)
     parts = [
         _bound(system, tensors.map(lambda values: values[:, None]), heights).numpy()

@@ -9,7 +9,7 @@ from torch import Tensor
 from fim_lib.model.metrics import score
 from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
-from fim_lib.solvers import assignment, descent, refine, search, sweeps
+from fim_lib.solvers import assignment, descent, moves, refine, search
 from fim_lib.solvers.search import choose, pick
 
 # How many starts take each sweep, each round of descent, and each round after a change of users.
@@ -41,7 +41,7 @@ def screen(
     generator: torch.Generator,
 ) -> refine.Start:
     """Alternate assignments with the search's moves, from `closed` and from random surfaces."""
-    grid = sweeps.make_grid(system, channels, sweeps.grid_size(system))
+    grid = moves.make_grid(system, channels, moves.grid_size(system))
     first = torch.arange(sizes[0])[None] == 0
     height = torch.rand(1, sizes[0], system.antennas, generator=generator, dtype=torch.float64)
     height = choose(first, closed.height, height * system.morphing_range_wavelengths)
@@ -49,13 +49,13 @@ def screen(
     scattering = choose(first, closed.scattering, scattering)
     user = assignment.first_assignments(system, sizes[0], generator).expand(len(height), -1, -1, -1)
     for sweep, keep in enumerate(sizes[1:], start=1):
-        links = sweeps.links_at(system, channels, height, scattering)
+        links = moves.links_at(system, channels, height, scattering)
         scene = assignment.look(system, links, height)
         found = assignment.improve(system, scene, user, 6 if sweep == 1 else 3, generator)
         traits = search.traits(found.user.sort(2).values.flatten(2), height)
         order = search.distinct_leaders(found.value, traits, keep)
         height, scattering = pick(height, order), pick(scattering, order)
-        links = sweeps.Links(*(pick(part, order) for part in links))
+        links = moves.Links(*(pick(part, order) for part in links))
         user, sinr, power = (pick(part, order) for part in found[:3])
         if sweep == len(sizes) - 1:
             break
@@ -63,11 +63,11 @@ def screen(
         weight = power / (system.amplifier_efficiency * links.gain.gather(2, holder) + 1e-100)
         slots = list(zip(holder.unbind(2), weight.unbind(2), strict=True))
         if system.ris != "none":
-            pulls = [sweeps.surface_gradient(system, channels, links, *slot) for slot in slots]
-            scattering = sweeps.move_surface(system, scattering, torch.stack(pulls).sum(0))
+            pulls = [moves.surface_gradient(system, channels, links, *slot) for slot in slots]
+            scattering = moves.move_surface(system, scattering, torch.stack(pulls).sum(0))
         if system.morphing_range_wavelengths:
-            fields = [sweeps.grid_fields(system, channels, grid, scattering, *s) for s in slots]
-            height = sweeps.best_heights(system, grid, torch.cat(fields, dim=1))
+            fields = [moves.grid_fields(system, channels, grid, scattering, *s) for s in slots]
+            height = moves.best_heights(system, grid, torch.cat(fields, dim=1))
     return refine.make_start(system, height, scattering, links.rows, user, sinr, power)
 
 
@@ -80,7 +80,7 @@ def exchanges(
     generator: torch.Generator,
 ) -> refine.Start:
     """`user`, then the most promising assignments next to it, all at the surfaces of `at`."""
-    links = sweeps.links_at(system, channels, at.height, at.scattering)
+    links = moves.links_at(system, channels, at.height, at.scattering)
     scene = assignment.look(system, links, at.height)
     near = assignment.neighbours(system, user, 8 * assignment.MOVES, generator)
     own = assignment.estimate(system, scene, near[..., :1], 0.9 * scene.efficiency)

@@ -18,7 +18,7 @@ from fim_lib.model.physics import Allocation, Channels, channel_rows, product, s
 from fim_lib.model.system import System
 from fim_lib.solvers.assignment import budgeted
 from fim_lib.solvers.descent import Problem
-from fim_lib.solvers.sweeps import laid_out
+from fim_lib.solvers.moves import laid_out
 
 TINY = 1e-150
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fim_lib.model.physics import Allocation, Channels, channel_rows
 from fim_lib.model.system import System
-from fim_lib.solvers import sweeps
+from fim_lib.solvers import moves
 from fim_lib.solvers.closed_form import closed_form
 
 # How many starts take each sweep: first from random surfaces, then from changes to the best one.
@@ -90,15 +90,15 @@ def higher(old: Point, new: Point) -> Point:
 def random_scattering(system: System, starts: int, generator: torch.Generator) -> Tensor:
     """Feasible random surfaces, (1, S, 2, G, B, B)."""
     shape = (1, starts, 2, system.groups, system.group_size, system.group_size)
-    return sweeps.align(system, torch.randn(shape, generator=generator, dtype=torch.complex128))
+    return moves.align(system, torch.randn(shape, generator=generator, dtype=torch.complex128))
 
 
 def start_at(
     system: System, height: Tensor, scattering: Tensor, gain: Tensor, favour: Tensor
 ) -> Point:
     """Starts that give each subcarrier to the user with the largest `gain` times `favour`."""
-    user, gain = sweeps.holders(gain, favour)
-    value, weight = sweeps.gain_weights(system, gain, height)
+    user, gain = moves.holders(gain, favour)
+    value, weight = moves.gain_weights(system, gain, height)
     height, scattering = (x.expand(*value.shape, *x.shape[2:]) for x in (height, scattering))
     return Point(height, scattering, user, weight, torch.full_like(value, -1))
 
@@ -106,7 +106,7 @@ def start_at(
 def climb(
     system: System,
     channels: Channels,
-    grid: sweeps.Grid,
+    grid: moves.Grid,
     point: Point,
     sizes: Sequence[int],
     favour: Tensor | None = None,
@@ -121,12 +121,12 @@ def climb(
     for sweep, keep in enumerate([*sizes[1:], 0]):
         height, scattering, user, weight, last = point
         if system.morphing_range_wavelengths:
-            fields = sweeps.grid_fields(system, channels, grid, scattering, user, weight)
-            peak = sweeps.best_heights(system, grid, fields)
+            fields = moves.grid_fields(system, channels, grid, scattering, user, weight)
+            peak = moves.best_heights(system, grid, fields)
             height = torch.lerp(height, peak, stride.clamp(max=1)[..., None])
-        links = sweeps.links_at(system, channels, height, scattering)
-        user, gain = sweeps.holders(links.gain, None if sweep else favour)
-        value, weight = sweeps.gain_weights(system, sweeps.laid_out(system, gain), height)
+        links = moves.links_at(system, channels, height, scattering)
+        user, gain = moves.holders(links.gain, None if sweep else favour)
+        value, weight = moves.gain_weights(system, moves.laid_out(system, gain), height)
         point, top = Point(height, scattering, user, weight, value), leaders(value, 1)
         best = higher(best, Point(*(pick(part, top) for part in point)))
         if not keep:
@@ -142,11 +142,11 @@ def climb(
         if system.ris != "none":
             scattering, rows = point.scattering, None
             if sweep >= 2:  # Any sooner, and the starts would lose their variety.
-                turn, rows = sweeps.best_turn(system, links, user, weight)
+                turn, rows = moves.best_turn(system, links, user, weight)
                 scattering = scattering * pick(turn, order)[..., None, None, None]
-            gradient = sweeps.surface_gradient(system, channels, links, user, weight, rows)
+            gradient = moves.surface_gradient(system, channels, links, user, weight, rows)
             step = stride if sweep else None
-            moved = sweeps.move_surface(system, scattering, pick(gradient, order), step)
+            moved = moves.move_surface(system, scattering, pick(gradient, order), step)
             point = point._replace(scattering=moved)
     return best
 
@@ -162,7 +162,7 @@ def exchanges(
 
     All but the first hand one subcarrier to a user who nearly won it, and redraw some of Φ.
     """
-    links = sweeps.links_at(system, channels, best.height, best.scattering)
+    links = moves.links_at(system, channels, best.height, best.scattering)
     closeness = (links.gain / links.gain.amax(2, keepdim=True)).flatten(1)
     handed = leaders(torch.where(closeness < 1, closeness, 0.0), starts - 1)
     handed = handed[:, torch.arange(starts - 1) % max(1, handed.shape[1]), None]
@@ -172,8 +172,8 @@ def exchanges(
     point = start_at(system, best.height, best.scattering, links.gain, favour)
     if system.ris == "none":
         return point
-    gradient = sweeps.surface_gradient(system, channels, links, point.user, point.weight)
-    moved = sweeps.move_surface(system, point.scattering, gradient)
+    gradient = moves.surface_gradient(system, channels, links, point.user, point.weight)
+    moved = moves.move_surface(system, point.scattering, gradient)
     redrawn = torch.rand(starts, 1, system.groups, 1, 1, generator=generator) < 0.2
     redrawn[0] = False
     fresh = random_scattering(system, starts, generator)
@@ -188,12 +188,12 @@ def search(
     `reflected` is the reflect-only optimum, if it is known. The random starts then lean to the
     transmit side, and its neighbours are tried too.
     """
-    grid = sweeps.make_grid(system, channels, sweeps.grid_size(system))
+    grid = moves.make_grid(system, channels, moves.grid_size(system))
     generator = torch.Generator().manual_seed(0)
     explore = scaled(EXPLORE, effort, breadth(system))
     exchange = scaled(EXCHANGE, effort, math.sqrt(breadth(system)))
 
-    gain = sweeps.mean_gain(channels)
+    gain = moves.mean_gain(channels)
     shape = (explore[0], system.users, system.subcarriers)
     favour = (1.1 * torch.randn(shape, generator=generator, dtype=gain.dtype)).exp()
     if reflected is not None:

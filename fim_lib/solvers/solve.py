@@ -12,7 +12,7 @@ from fim_lib.model.channels import estimate_channels
 from fim_lib.model.memory import chunks
 from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
-from fim_lib.solvers import assignment, descent, general, refine, search, sweeps
+from fim_lib.solvers import assignment, descent, general, moves, refine, search
 from fim_lib.solvers.closed_form import closed_form_obstacle
 
 NESTING_EFFORT = 0.25  # From here up, the narrower problems are solved too.
@@ -34,11 +34,11 @@ def decide(
     if system.estimation_error:
         arrays = datasets.channel_arrays(system, estimate_channels(system, channels))
     size = starts * (datasets.bytes_per_draw(system, arrays) / 2 + extra_bytes())
-    size += sweeps.grid_bytes(system, arrays, sweeps.grid_size(system), starts)
+    size += moves.grid_bytes(system, arrays, moves.grid_size(system), starts)
 
     def apply(chunk: slice) -> Allocation:
         tensors = datasets.channels_from_arrays(system, arrays, chunk)
-        chosen = rule(tensors.map(lambda values: sweeps.laid_out(system, values[:, None])))
+        chosen = rule(tensors.map(lambda values: moves.laid_out(system, values[:, None])))
         return Allocation(*(part[:, 0] for part in chosen))
 
     parts = chunks(len(datasets.draw_labels(channels)), size, 200e6)

@@ -5,7 +5,7 @@ from typing import Any
 import xarray as xr
 
 import fim_lib as fim
-from fim_lib.experiments.statistics import final
+from fim_lib.analysis.statistics import final
 
 # Weights of (sic, users per subcarrier, power, scattering, min_rate). Like AIW's they add to 1,
 # and polar actions never violate the second or the fourth.

@@ -20,12 +20,12 @@ import xarray as xr
 from scipy.optimize import minimize
 
 import fim_lib as fim
-from fim_lib.experiments.jobs import one_thread
 from fim_lib.model import physics, surface
 from fim_lib.model.datasets import Method
-from fim_lib.solvers import search, sweeps
+from fim_lib.solvers import moves, search
 from fim_lib.solvers.closed_form import closed_form
 from fim_lib.solvers.solve import decide
+from fim_lib.store.jobs import one_thread
 
 SMALL = fim.System(users_transmit=1, antennas_z=1, ris_elements=2, subcarriers=2, min_rate=2)
 SMALL_CASES = {
@@ -64,7 +64,7 @@ def adam(
         generator, shape = torch.Generator().manual_seed(0), (len(exact.ris_user), starts)
         sizes = [(system.antennas,), (system.ris_elements,), (2, system.ris_elements)]
         angles = [2 * torch.pi * torch.rand(*shape, *size, generator=generator) for size in sizes]
-        angles = [sweeps.laid_out(system, part).requires_grad_() for part in angles]
+        angles = [moves.laid_out(system, part).requires_grad_() for part in angles]
 
         def surfaces(lift: torch.Tensor, *ris: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             height = system.morphing_range_wavelengths * (1 + lift.sin()) / 2
@@ -75,8 +75,8 @@ def adam(
         for _ in range(steps):
             with torch.enable_grad():
                 height, scattering = surfaces(*angles)
-                gain = sweeps.links_at(system, tensors, height, scattering).gain.amax(2)
-                value = sweeps.gain_weights(system, gain, height)[0]
+                gain = moves.links_at(system, tensors, height, scattering).gain.amax(2)
+                value = moves.gain_weights(system, gain, height)[0]
                 optimiser.zero_grad()
                 value.sum().backward()
             optimiser.step()

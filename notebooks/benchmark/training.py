@@ -160,7 +160,7 @@ def _vectorised_draw(system: Any, draw: dict[str, np.ndarray]) -> tuple[float, b
 def evaluation(draws: int = 10_000) -> pd.DataFrame:
     """`evaluate` on one thread against two NumPy loops over draws, which must agree with it."""
     import fim_lib as fim
-    from fim_lib.experiments.jobs import one_thread
+    from fim_lib.store.jobs import one_thread
 
     sys.path.append(str(ROOT / "tests"))
     import reference

@@ -11,7 +11,7 @@ import pandas as pd
 import scipy.io
 import xarray as xr
 
-from fim_lib.experiments.files import atomic, provenance
+from fim_lib.io.files import atomic, provenance
 from fim_lib.learning.training import Run
 from fim_lib.model.memory import chunks
 

@@ -17,11 +17,11 @@ import papermill
 from filelock import FileLock
 from traitlets.config import Config
 
-from fim_lib.experiments import report
-from fim_lib.experiments.files import atomic
-from fim_lib.experiments.profile import find_profile
-from fim_lib.experiments.study import Study
+from fim_lib.io.files import atomic
 from fim_lib.model.settings import refuse_unknown
+from fim_lib.report import rendering
+from fim_lib.store.profile import find_profile
+from fim_lib.store.study import Study
 
 # The report's order. A user's own notebooks follow, and then the closing one.
 FOLDERS = ["paper", "ablations", "studies", "explore"]
@@ -137,7 +137,7 @@ def run(profile: str, mode: str = "") -> None:
             if study.name == Study.DEFAULT_PROFILE:
                 for notebook, copy in executed.items():
                     store_outputs(copy, notebook)
-    report.render([executed[notebook] for notebook in notebooks], study.output / "reports")
+    rendering.render([executed[notebook] for notebook in notebooks], study.output / "reports")
     print(f"Wrote report.html, report.pdf and figures/ in {study.output / 'reports'}")
 
 

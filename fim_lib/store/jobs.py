@@ -13,13 +13,13 @@ import numpy as np
 import torch
 import xarray as xr
 
-from fim_lib.experiments.compare import compare
-from fim_lib.experiments.fingerprint import LIBRARY_AS_IMPORTED, fingerprint
+from fim_lib.analysis.compare import compare
 from fim_lib.learning.settings import Training
 from fim_lib.learning.training import flushed_denormals, make_trainer
 from fim_lib.model.channels import draw_channels
 from fim_lib.model.datasets import Method
 from fim_lib.model.system import System
+from fim_lib.store.fingerprint import LIBRARY_AS_IMPORTED, fingerprint
 
 CURVE_POINTS = 200
 
@@ -70,7 +70,7 @@ def comparison(system: System, method: Method, draws: int, seed: int) -> xr.Data
     with warnings.catch_warnings():  # The sweep reports a failure, under the method's real name.
         warnings.filterwarnings("ignore", "method 'method' failed")
         table = compare(system, draw_channels(system, draws, seed), {"method": method})
-    return table.drop_dims(["user", "subcarrier", "constraint"]).isel(method=0, drop=True)
+    return table.drop_dims(["user", "subcarrier", "constraint"]).isel(scheme=0, drop=True)
 
 
 def training_run(system: System, training: Training) -> xr.Dataset:

@@ -10,7 +10,7 @@ from typing import Any
 
 from joblib.externals.loky import ProcessPoolExecutor
 
-from fim_lib.experiments import fingerprint
+from fim_lib.store import fingerprint
 
 Submit = Callable[..., Future]
 

@@ -16,8 +16,8 @@ import numpy as np
 import xarray as xr
 from pydantic import BaseModel
 
-from fim_lib.experiments.files import DamagedFileError, atomic, load, save
-from fim_lib.experiments.jobs import Checkpoint, Job, probe_values, thinned
+from fim_lib.io.files import DamagedFileError, atomic, load, save
+from fim_lib.store.jobs import Checkpoint, Job, probe_values, thinned
 
 PROBE_TOLERANCE = {"rel_tol": 2e-3, "abs_tol": 1e-5}
 CHECKED = "checked.json"  # For each committed result, the code under which its probe last passed.

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from fim_lib.experiments.statistics import interval
+from fim_lib.analysis.statistics import interval
 from fim_lib.model import datasets, evaluation
 from fim_lib.model.channels import estimate_channels
 from fim_lib.model.memory import require_memory
@@ -64,7 +64,7 @@ def compare(
 ) -> xr.Dataset:
     """Run each method `(system, channels) -> allocation` on the same draws and score it.
 
-    Returns `evaluate`'s metrics over `method` and `draw`, with `feasible_energy_efficiency`, and
+    Returns `evaluate`'s metrics over `scheme` and `draw`, with `feasible_energy_efficiency`, and
     per method `seconds_per_draw` (wall clock) and `error`. Methods see `estimate_channels` and are
     scored on the truth. One that raises, returns a wrong shape or changes its input is named in a
     warning and in `error`; it is infeasible on every draw and its other metrics are NaN.
@@ -72,7 +72,6 @@ def compare(
     Pass `evaluate=` to score with your own power terms or constraints. `is_optimum` marks the
     entry that is `fim.solve` itself, unless the scorer is replaced: `solve` knows nothing of yours.
 
-    Pick a method with `table.sel({"method": name})`: xarray reads `sel(method=name)` as an option.
     """
     if not isinstance(methods, Mapping) or not methods:
         raise TypeError('methods must map names to functions, such as {"solver": fim.solve}')
@@ -106,15 +105,15 @@ def compare(
         blank = like[0].map(_unknown, keep_attrs=True)
         scored = {name: scored.get(name, blank) for name in methods}
 
-    table = xr.concat(scored.values(), "method", "all", "minimal", "override", join="exact")
+    table = xr.concat(scored.values(), "scheme", "all", "minimal", "override", join="exact")
     counted = table["energy_efficiency"].where(table["feasible"], 0.0)
     optimum = [method is solve and evaluate is evaluation.evaluate for method in methods.values()]
     return table.assign(
-        is_optimum=("method", optimum),
+        is_optimum=("scheme", optimum),
         feasible_energy_efficiency=counted.assign_attrs(units="bit/J/Hz"),
-        seconds_per_draw=("method", list(seconds.values()), {"units": "s"}),
-        error=("method", list(errors.values())),
-    ).assign_coords(method=list(methods))
+        seconds_per_draw=("scheme", list(seconds.values()), {"units": "s"}),
+        error=("scheme", list(errors.values())),
+    ).assign_coords(scheme=list(methods))
 
 
 def summarise(
@@ -127,20 +126,20 @@ def summarise(
     first method. `share_of_optimum` is the ratio of means to `optimum`, by default the entry that
     is `fim.solve`. Without such an entry, or where it scores 0, the share is NaN.
     """
-    if not isinstance(table, xr.Dataset) or not {"method", "draw"} <= set(table.dims):
-        raise TypeError("summarise takes a table from compare, over 'method' and 'draw'")
-    names = table["method"].values.tolist()
+    if not isinstance(table, xr.Dataset) or not {"scheme", "draw"} <= set(table.dims):
+        raise TypeError("summarise takes a table from compare, over 'scheme' and 'draw'")
+    names = table["scheme"].values.tolist()
     if optimum is None and "is_optimum" in table:
-        marked = (name for name in names if table["is_optimum"].sel({"method": name}).all())
+        marked = (name for name in names if table["is_optimum"].sel(scheme=name).all())
         optimum = next(marked, None)
     baseline = baseline or optimum or names[0]
-    refuse_unknown([baseline, optimum or baseline], names, "method")
+    refuse_unknown([baseline, optimum or baseline], names, "scheme")
 
-    efficiency = table["feasible_energy_efficiency"].transpose(..., "method", "draw")
+    efficiency = table["feasible_energy_efficiency"].transpose(..., "scheme", "draw")
     efficiency = efficiency.reset_coords(drop=True)
     own = interval(efficiency)
-    paired = interval(efficiency - efficiency.sel({"method": baseline}, drop=True))
-    best = own["mean"].sel({"method": optimum}, drop=True) if optimum else xr.DataArray(np.nan)
+    paired = interval(efficiency - efficiency.sel(scheme=baseline, drop=True))
+    best = own["mean"].sel(scheme=optimum, drop=True) if optimum else xr.DataArray(np.nan)
     estimates = {
         "feasible_energy_efficiency": own["mean"],
         "low": own["low"],

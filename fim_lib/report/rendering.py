@@ -9,7 +9,7 @@ import nbformat
 import pypandoc
 import typst
 
-from fim_lib.experiments.files import atomic
+from fim_lib.io.files import atomic
 
 TITLE = "FIM, STAR-BD-RIS and NOMA with AIW-Meta-SAC: a replication"
 

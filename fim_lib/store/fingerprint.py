@@ -18,7 +18,7 @@ import xarray as xr
 from pydantic import BaseModel
 
 PACKAGE = Path(__file__).parents[1]
-PRESENTATION = {"export", "latex", "pipeline", "plotting", "presenting", "report"}
+PRESENTATION = {"export", "latex", "pipeline", "plotting", "presenting", "rendering"}
 # Packages may also come from the user's site, the system's, or a cluster's PYTHONPATH.
 _SITES = [
     p for p in sys.path if Path(p).resolve() != Path.cwd() and any(Path(p).glob("*.dist-info"))

@@ -11,7 +11,7 @@ import seaborn as sns
 import xarray as xr
 from matplotlib.axes import Axes
 
-from fim_lib.experiments.statistics import interval
+from fim_lib.analysis.statistics import interval
 
 COLUMN, PAGE = 3.5, 7.16  # inches
 
@@ -96,7 +96,7 @@ def palette(labels: Any) -> dict[Any, str]:
 
 
 def curves(axes: Axes, values: xr.DataArray, x: str, hue: str, over: str = "draw") -> None:
-    """One line per `hue`: the mean over seeds or draws, in its 95% bootstrap band."""
+    """One line per `hue`: the mean over seeds or draws, in its 95% band."""
     band = interval(values, over)
     for label, look in looks(values[hue]).items():
         one = band.sel({hue: label}).dropna(x, how="all")
@@ -138,5 +138,5 @@ def seeds_note(study: Any, optimum: bool = True) -> str:
     """The sentence that ends a learning curve's caption."""
     return (
         f"{study.training.protocol.capitalize()}-channel protocol; means of {len(study.seeds)} "
-        "seeds in 95% bootstrap bands."
+        "seeds in 95% bands."
     ) + optimum * " Thin level lines are the solver's, on the same channels."

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from fim_lib.experiments.files import atomic
+from fim_lib.io.files import atomic
 
 
 def say(markdown: str) -> None:

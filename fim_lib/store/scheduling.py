@@ -14,12 +14,12 @@ import xarray as xr
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from fim_lib.experiments.jobs import Checkpoint, Job, advance, compute
-from fim_lib.experiments.store import Store
-from fim_lib.experiments.workers import Submit, pool
 from fim_lib.learning.devices import choose_device, seconds_per_stack
 from fim_lib.learning.trainer import bytes_per_run, seconds_per_run
 from fim_lib.model.memory import require_memory
+from fim_lib.store.jobs import Checkpoint, Job, advance, compute
+from fim_lib.store.store import Store
+from fim_lib.store.workers import Submit, pool
 
 STACK_BYTES = 1.2e9  # Keeps a checkpoint quick to write and to send.
 

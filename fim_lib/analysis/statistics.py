@@ -30,7 +30,7 @@ def _bootstrap(combine: Callable[..., np.ndarray], dim: str, *samples: xr.DataAr
 
 
 def interval(values: xr.DataArray, dim: str = "draw") -> xr.Dataset:
-    """The `mean` over `dim`, with the `low` and `high` ends of its 95% bootstrap interval.
+    """The `mean` over `dim`, with the `low` and `high` ends of its 95% interval.
 
     For a paired difference, pass the difference. A NaN is never skipped: it gives NaN.
     """

@@ -11,15 +11,16 @@ import joblib
 import pandas as pd
 import xarray as xr
 
-from fim_lib.experiments import jobs, presenting
-from fim_lib.experiments.fingerprint import library_on_disk
-from fim_lib.experiments.profile import find_profile, read_profile
-from fim_lib.experiments.store import Store
-from fim_lib.experiments.sweep import results_of
 from fim_lib.learning.training import Run, check_seeds, optimum
 from fim_lib.model.channels import whole_number
 from fim_lib.model.datasets import Method
 from fim_lib.model.system import System
+from fim_lib.report import presenting
+from fim_lib.store import jobs
+from fim_lib.store.fingerprint import library_on_disk
+from fim_lib.store.profile import find_profile, read_profile
+from fim_lib.store.scheduling import results_of
+from fim_lib.store.store import Store
 
 
 def _join(results: Sequence[xr.Dataset], dim: str, labels: Iterable[Any]) -> xr.Dataset:
@@ -115,7 +116,7 @@ class Study:
         draws: int | None = None,
         seed: int = 0,
     ) -> xr.Dataset:
-        """`compare`'s per-draw metrics over `over`, `method` and `draw`, on paired channels."""
+        """`compare`'s per-draw metrics over `over`, `scheme` and `draw`, on paired channels."""
         draws = self.draws if draws is None else whole_number("draws", draws, 1)
         points = {(label, name): None for label in systems for name in methods}
         settings = [
@@ -128,7 +129,7 @@ class Study:
             if error := result["error"].item():
                 warnings.warn(f"method {name!r} failed at {label!r}: {error}", stacklevel=2)
         tables = {
-            label: _join([results[label, name] for name in methods], "method", methods)
+            label: _join([results[label, name] for name in methods], "scheme", methods)
             for label in systems
         }
         return _grid(tables, over)

@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from fim_lib.experiments.compare import summarise
-from fim_lib.experiments.files import atomic
+from fim_lib.analysis.compare import summarise
+from fim_lib.io.files import atomic
 from fim_lib.model.system import System
 
 ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -67,7 +67,7 @@ def _comparison_rows(summary: pd.DataFrame) -> list[list[str]]:
     largest = summary["high"].max()
     style = f".{max(0, 3 - math.floor(math.log10(largest))) if largest > 0 else 2}f"
     header = [
-        *("Method" if name == "method" else _text(name) for name in summary.index.names),
+        *("Method" if name == "scheme" else _text(name) for name in summary.index.names),
         r"Feasible EE (bit/J/Hz) [95\% interval]",
         f"Difference from {_text(summary['baseline'].iloc[0])}",
         r"Share of optimum (\%)",

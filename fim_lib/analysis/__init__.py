@@ -1,0 +1,1 @@
+"""Methods on the same draws, and the statistics of their scores."""

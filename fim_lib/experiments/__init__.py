@@ -1,1 +1,0 @@
-"""Sweeps, stored results, statistics, files, plot style and the report."""

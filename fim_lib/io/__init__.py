@@ -1,0 +1,1 @@
+"""Files in and out: netCDF, exports, LaTeX, and channels from other tools."""

@@ -1,0 +1,1 @@
+"""Plot style, the notebook pipeline, and the report."""

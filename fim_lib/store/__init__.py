@@ -1,0 +1,1 @@
+"""Profiles, stored results, and the workers that compute them."""
