@@ -11,8 +11,8 @@ from fim_lib.io.latex import to_latex
 from fim_lib.io.matrices import channels_from_matrices
 from fim_lib.io.rays import Rays, Scene, channels_from_rays, read_scene
 from fim_lib.learning.gym_env import agent_method
+from fim_lib.learning.runs import Run, train
 from fim_lib.learning.settings import Training
-from fim_lib.learning.training import Run, train
 from fim_lib.model.channels import draw_channels, estimate_channels
 from fim_lib.model.datasets import allocation_dataset, channel_tensors
 from fim_lib.model.evaluation import evaluate

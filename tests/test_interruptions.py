@@ -10,7 +10,7 @@ import psutil
 import pytest
 from profiles import assert_unbroken, project, study
 
-from fim_lib.learning.trainer import Trainer
+from fim_lib.learning.algorithm import Trainer
 from fim_lib.store import jobs, store
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and limits")

@@ -8,9 +8,9 @@ import torch
 import xarray as xr
 
 import fim_lib as fim
+from fim_lib.learning.algorithm import Trainer
 from fim_lib.learning.environment import Environment, episode_channels, protocol_arrays
 from fim_lib.learning.replay import Replay
-from fim_lib.learning.trainer import Trainer
 from fim_lib.store.jobs import advance
 
 TINY = {"episodes": 4, "steps_per_episode": 3, "updates_per_episode": 3, "hidden": 16}

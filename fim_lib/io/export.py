@@ -12,7 +12,7 @@ import scipy.io
 import xarray as xr
 
 from fim_lib.io.files import atomic, provenance
-from fim_lib.learning.training import Run
+from fim_lib.learning.runs import Run
 from fim_lib.model.memory import chunks
 
 COLUMNS = ("variable", "value", "imaginary", "text", "units")

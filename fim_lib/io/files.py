@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
-from fim_lib.learning.training import Run
+from fim_lib.learning.runs import Run
 
 FORMAT_VERSION = 1
 PARTS = "real_imaginary"

@@ -13,8 +13,8 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from fim_lib.learning.algorithm import OUTCOMES, mean_outcomes, scored_episodes
 from fim_lib.learning.settings import Training
-from fim_lib.learning.trainer import OUTCOMES, mean_outcomes, scored_episodes
 from fim_lib.model import datasets, physics
 from fim_lib.model.channels import draw_arrays, estimate_arrays
 from fim_lib.model.memory import require_memory

@@ -14,8 +14,8 @@ import torch
 import xarray as xr
 
 from fim_lib.analysis.compare import compare
+from fim_lib.learning.runs import flushed_denormals, make_trainer
 from fim_lib.learning.settings import Training
-from fim_lib.learning.training import flushed_denormals, make_trainer
 from fim_lib.model.channels import draw_channels
 from fim_lib.model.datasets import Method
 from fim_lib.model.system import System

@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 from pydantic import Field, ValidationError, field_validator
 
+from fim_lib.learning.runs import check_seeds
 from fim_lib.learning.settings import Training
-from fim_lib.learning.training import check_seeds
 from fim_lib.model.settings import Settings, refuse_unknown
 from fim_lib.model.system import System
 

@@ -14,8 +14,8 @@ import xarray as xr
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from fim_lib.learning.devices import choose_device, seconds_per_stack
-from fim_lib.learning.trainer import bytes_per_run, seconds_per_run
+from fim_lib.learning.algorithm import bytes_per_run, seconds_per_run
+from fim_lib.learning.execution import choose_device, seconds_per_stack
 from fim_lib.model.memory import require_memory
 from fim_lib.store.jobs import Checkpoint, Job, advance, compute
 from fim_lib.store.store import Store

@@ -11,7 +11,7 @@ import joblib
 import pandas as pd
 import xarray as xr
 
-from fim_lib.learning.training import Run, check_seeds, optimum
+from fim_lib.learning.runs import Run, check_seeds, optimum
 from fim_lib.model.channels import whole_number
 from fim_lib.model.datasets import Method
 from fim_lib.model.system import System

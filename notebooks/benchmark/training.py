@@ -23,7 +23,7 @@ SHAPES = {"hidden": (256, 256), "steps_per_episode": STEPS, "updates_per_episode
 
 def _ours(agent: str, updates: int, runs: int = 1, device: str = "cpu", **system: int) -> dict:
     import fim_lib as fim
-    from fim_lib.learning.training import flushed_denormals, make_trainer
+    from fim_lib.learning.runs import flushed_denormals, make_trainer
 
     training = fim.Training(agent=agent, episodes=5 + updates // STEPS, scores=1, **SHAPES)
     trainer = make_trainer(fim.System(**system), training, range(runs), [1e-4] * runs, device)

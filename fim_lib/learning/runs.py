@@ -11,11 +11,11 @@ import torch
 import xarray as xr
 from tqdm.auto import tqdm
 
-from fim_lib.learning.devices import choose_device
+from fim_lib.learning.algorithm import Trainer
 from fim_lib.learning.environment import protocol_arrays
+from fim_lib.learning.execution import choose_device
 from fim_lib.learning.policy import Policy
 from fim_lib.learning.settings import Training
-from fim_lib.learning.trainer import Trainer
 from fim_lib.learning.unfolded import UnfoldedPolicy, UnfoldedTrainer
 from fim_lib.model import datasets
 from fim_lib.model.channels import whole_number

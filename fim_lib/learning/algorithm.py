@@ -10,8 +10,8 @@ import xarray as xr
 from torch import Tensor
 
 from fim_lib.learning.agents import DIAGNOSTICS, Agent, Batch, actor_sizes
-from fim_lib.learning.devices import Graphed
 from fim_lib.learning.environment import Environment, episode_channels
+from fim_lib.learning.execution import Graphed
 from fim_lib.learning.networks import parameter_count
 from fim_lib.learning.replay import Replay, replay_shape
 from fim_lib.learning.rewards import TERMS, Reward
