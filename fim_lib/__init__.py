@@ -15,10 +15,10 @@ from fim_lib.learning.runs import Run, train
 from fim_lib.learning.settings import Training
 from fim_lib.model.channels import draw_channels, estimate_channels
 from fim_lib.model.datasets import allocation_dataset, channel_tensors
-from fim_lib.model.evaluation import evaluate
-from fim_lib.model.metrics import score
+from fim_lib.model.evaluation import channel_matrices, evaluate
+from fim_lib.model.metrics import Downlink, score
 from fim_lib.model.physics import Allocation
-from fim_lib.model.system import System
+from fim_lib.model.system import Goal, System, Variable
 from fim_lib.solvers.baselines import random_allocation, random_surfaces, zero_forcing
 from fim_lib.solvers.bound import upper_bound
 from fim_lib.solvers.solve import solve
@@ -26,14 +26,18 @@ from fim_lib.store.study import Study
 
 __all__ = [
     "Allocation",
+    "Downlink",
+    "Goal",
     "Rays",
     "Run",
     "Scene",
     "Study",
     "System",
     "Training",
+    "Variable",
     "agent_method",
     "allocation_dataset",
+    "channel_matrices",
     "channel_tensors",
     "channels_from_matrices",
     "channels_from_rays",

@@ -15,7 +15,7 @@ def steps(*each):
     """Metrics of one run from (EE, {constraint: its term}) per step."""
     efficiency = torch.tensor([[value for value, _ in each]], dtype=torch.float64)
     violation = [[math.expm1(terms.get(name, 0)) for name in CONSTRAINTS] for _, terms in each]
-    return Metrics(efficiency, None, None, None, None, torch.tensor([violation]), None)
+    return Metrics(efficiency, None, None, None, None, torch.tensor([violation]), *[None] * 4)
 
 
 UNIT = efficiency_unit(fim.System())

@@ -10,7 +10,8 @@ from scipy.optimize import minimize
 from scipy.special import lambertw
 
 import fim_lib as fim
-from fim_lib.model.physics import channel_rows, phasor
+from fim_lib.model.physics import channel_rows
+from fim_lib.model.tensors import phasor
 from fim_lib.solvers import moves
 from fim_lib.solvers.closed_form import closed_form, water_fill
 

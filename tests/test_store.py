@@ -13,7 +13,6 @@ from profiles import assert_unbroken, project, study
 
 import fim_lib as fim
 from fim_lib.learning import agents
-from fim_lib.model import metrics
 from fim_lib.store import fingerprint as fingerprints
 from fim_lib.store import jobs
 from fim_lib.store.fingerprint import fingerprint
@@ -140,7 +139,7 @@ def test_committed_results_outlive_a_refactoring(path, published, monkeypatch, c
 @pytest.mark.parametrize(
     ("module", "name", "edited"),
     [
-        (metrics, "circuit_power", lambda system, height: 1.15 + 0 * height.sum(-1)),
+        (fim.System, "circuit_power", lambda system, height: 1.15 + 0 * height.sum(-1)),
         (agents, "td_target", lambda reward, value, discount, _: reward + discount * value),
     ],
 )

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from fim_lib.learning.settings import Training
-from fim_lib.model.physics import Allocation, squared
+from fim_lib.model.physics import Allocation
 from fim_lib.model.surface import diagonal_scattering, nearest_scattering, wiring
 from fim_lib.model.system import System
+from fim_lib.model.tensors import squared
 from fim_lib.solvers.closed_form import closed_form, closed_form_obstacle
 
 Parts = dict[str, Tensor]

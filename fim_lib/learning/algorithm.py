@@ -17,7 +17,7 @@ from fim_lib.learning.replay import Replay, replay_shape
 from fim_lib.learning.rewards import TERMS, Reward
 from fim_lib.learning.settings import Training
 from fim_lib.model.memory import require_memory
-from fim_lib.model.metrics import Metrics, score_rows
+from fim_lib.model.metrics import Downlink, Metrics
 from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
 
@@ -204,7 +204,7 @@ class Trainer:
             outcomes.append(outcome)
         rows, each_step = zip(*outcomes, strict=True)
         allocations = Allocation(*(torch.stack(x, 1) for x in zip(*each_step, strict=True)))
-        metrics = score_rows(self.system, torch.stack(rows, 1), allocations)
+        metrics = Downlink(self.system, seen, allocations, rows=torch.stack(rows, 1)).metrics()
         terms, rewards = self.reward.observe(metrics, allocations)
         summary = torch.cat([mean_outcomes(metrics, len(noise)), rewards.mean(1, keepdim=True)], 1)
         return torch.stack(observations, 1), torch.stack(actions, 1), terms, rewards, summary

@@ -10,8 +10,9 @@ from torch import Tensor
 from fim_lib.learning.actions import action_layout, decode_beams, decode_surfaces
 from fim_lib.learning.settings import Training
 from fim_lib.model import datasets
-from fim_lib.model.channels import draw_arrays, estimate_arrays, path_gain
-from fim_lib.model.metrics import Metrics, score_rows, stream_sinr
+from fim_lib.model.channels import estimate_arrays
+from fim_lib.model.fading import draw_arrays, typical_gains
+from fim_lib.model.metrics import Downlink, Metrics
 from fim_lib.model.physics import Allocation, Channels, array_response, channel_rows, combine
 from fim_lib.model.system import System
 
@@ -60,18 +61,6 @@ def episode_channels(
     return tensors(arrays), None
 
 
-def typical_gains(system: System) -> list[float]:
-    """The mean power of an entry of g, H and h at typical distances; g and H over the noise."""
-    noise, exponent = system.noise_power_w, system.ris_path_loss_exponent
-    direct = path_gain(system, system.ris_distance_m, system.direct_path_loss_exponent)
-    gains = (
-        direct * 10 ** (-system.blockage_db / 10) / noise,
-        path_gain(system, system.ris_distance_m, exponent) / noise,
-        path_gain(system, (system.user_min_distance_m + system.user_max_distance_m) / 2, exponent),
-    )
-    return [max(float(gain), 1e-30) for gain in gains]
-
-
 class Environment:
     """The state is the paper's, {h, g, H, Γ, R_T} at the previous y, scaled to order one.
 
@@ -97,7 +86,11 @@ class Environment:
     def step(self, action: Tensor) -> tuple[Tensor, Metrics, Allocation]:
         """Act on every draw: the next observation, the metrics and the decoded allocation."""
         observation, rows, allocation = self.advance(action)
-        return observation, score_rows(self.system, rows, allocation), allocation
+        return (
+            observation,
+            Downlink(self.system, self.channels, allocation, rows=rows).metrics(),
+            allocation,
+        )
 
     def advance(self, action: Tensor) -> tuple[Tensor, Tensor, Allocation]:
         """`step`, with the true channel rows in place of the metrics, to be scored in bulk."""
@@ -110,10 +103,10 @@ class Environment:
         else:
             rows = combine(system, links[0], links[1], links[2], blocks)
         allocation = decode_beams(system, training, parts, rows, height, blocks)
-        cross, _ = stream_sinr(system, rows, allocation.beam, allocation.assigned)
+        sinr = Downlink(system, self.channels, allocation, rows=rows).sinr
         if self.truth is not None:
             rows = channel_rows(system, self.truth, height, blocks)
-        return self._observe(links, cross.diagonal(dim1=-2, dim2=-1).mT), rows, allocation
+        return self._observe(links, sinr), rows, allocation
 
     def decide(
         self, act: Callable[[Tensor], Tensor], channels: Channels, truth: Channels | None = None
@@ -122,7 +115,7 @@ class Environment:
         observation = self.reset(channels, truth)
         for _ in range(self.training.steps_per_episode):
             observation, rows, allocation = self.advance(act(observation))
-        return score_rows(self.system, rows, allocation), allocation
+        return Downlink(self.system, self.channels, allocation, rows=rows).metrics(), allocation
 
     def _respond(self, height: Tensor) -> list[Tensor]:
         """g and, with a RIS, H and h."""

@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from fim_lib.learning.environment import typical_gains
 from fim_lib.learning.settings import Training
+from fim_lib.model.fading import typical_gains
 from fim_lib.model.metrics import CONSTRAINTS, TOLERANCE, Metrics
-from fim_lib.model.physics import Allocation, squared
+from fim_lib.model.physics import Allocation
 from fim_lib.model.system import System
+from fim_lib.model.tensors import squared
 
 # f₁ to f₅, and one more for a minimum rate, which the printed reward does not have.
 TERMS = ("energy_efficiency", "sic", "users_per_subcarrier", "power", "scattering", "min_rate")

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from fim_lib.model.parameters import NonNegative, Positive
 from fim_lib.model.settings import Settings
-from fim_lib.model.system import NonNegative, Positive
 
 Width = Annotated[int, Field(ge=1, le=65536)]
 

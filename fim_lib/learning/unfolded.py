@@ -16,11 +16,13 @@ from torch import Tensor
 from fim_lib.learning.algorithm import OUTCOMES, mean_outcomes, scored_episodes
 from fim_lib.learning.settings import Training
 from fim_lib.model import datasets, physics
-from fim_lib.model.channels import draw_arrays, estimate_arrays
+from fim_lib.model.channels import estimate_arrays
+from fim_lib.model.fading import draw_arrays
 from fim_lib.model.memory import require_memory
 from fim_lib.model.metrics import score
 from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
+from fim_lib.model.tensors import phasor
 from fim_lib.solvers import moves, search
 from fim_lib.solvers.closed_form import closed_form, closed_form_obstacle
 from fim_lib.solvers.solve import decide
@@ -86,7 +88,7 @@ def unfold(system: System, channels: Channels, weights: Tensor) -> tuple[Allocat
     shares = _shares(system, channels, gains, w)
     height = span * w["lift"].sigmoid()[:, None].expand(len(gains), -1, system.antennas)
     blocks = _first_surface(system, channels, height, shares / gains)
-    scattering = moves.align(system, blocks * physics.phasor(w["turn"]).view(-1, 1, 1, 1, 1))
+    scattering = moves.align(system, blocks * phasor(w["turn"]).view(-1, 1, 1, 1, 1))
     user, gain = moves.holders(gains, shares / gains)
 
     def worth(gain: Tensor, layer: int) -> Tensor:

@@ -8,17 +8,17 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from fim_lib.model import pairing
+from fim_lib.model.fading import Arrays
 from fim_lib.model.memory import require_memory
 from fim_lib.model.physics import Allocation, Channels, Paths, make_paths
 from fim_lib.model.system import System
 
 Method = Callable[[System, xr.Dataset], xr.Dataset]
-Arrays = dict[str, np.ndarray]
-
-SECTORS = ["transmit", "reflect"]
+Entry = tuple[tuple[str, ...], str, type]
 
 # Each variable's dimensions after `draw`, its unit and its type.
-SCHEMA: dict[str, tuple[tuple[str, ...], str, type]] = {
+SCHEMA: dict[str, Entry] = {
     "direct_gain": (("user", "subcarrier", "path"), "1", complex),
     "direct_azimuth": (("user", "path"), "rad", float),
     "direct_elevation": (("user", "path"), "rad", float),
@@ -28,6 +28,7 @@ SCHEMA: dict[str, tuple[tuple[str, ...], str, type]] = {
     "ris_user": (("user", "subcarrier", "element"), "1", complex),
     "direct": (("user", "subcarrier", "antenna"), "1", complex),
     "bs_ris": (("subcarrier", "element", "antenna"), "1", complex),
+    "rows": (("user", "subcarrier", "antenna"), "1", complex),
     "height": (("antenna",), "wavelengths", float),
     "beam": (("user", "subcarrier", "antenna"), "√W", complex),
     "assigned": (("user", "subcarrier"), "1", float),
@@ -35,6 +36,7 @@ SCHEMA: dict[str, tuple[tuple[str, ...], str, type]] = {
     "energy_efficiency": ((), "bit/J/Hz", float),
     "sum_rate": ((), "bit/s/Hz", float),
     "total_power": ((), "W", float),
+    "transmit_power": ((), "W", float),
     "feasible": ((), "1", bool),
     "rate": (("user", "subcarrier"), "bit/s/Hz", float),
     "sinr": (("user", "subcarrier"), "1", float),
@@ -42,13 +44,36 @@ SCHEMA: dict[str, tuple[tuple[str, ...], str, type]] = {
 }
 
 
+def schema(system: System) -> dict[str, Entry]:
+    """SCHEMA, with the system's objective and its own decision variables."""
+    own: dict[str, Entry] = {
+        name: (one.dims, "√W", complex) if one.beam else (one.dims, one.units, float)
+        for name, one in system.variables().items()
+    }
+    if taken := own.keys() & SCHEMA:
+        raise ValueError(f"variables: the name {taken.pop()!r} is taken")
+    return SCHEMA | own | {"objective": ((), system.goal.units, float)}
+
+
 def make_dataset(system: System, arrays: Mapping[str, np.ndarray], **coords: Any) -> xr.Dataset:
-    """Label arrays that are in SCHEMA's order with their dimensions, units and system."""
+    """Label arrays that are in the schema's order with their dimensions, units and system."""
+    entries = schema(system)
     variables = {
-        name: (("draw", *SCHEMA[name][0]), values, {"units": SCHEMA[name][1]})
+        name: (("draw", *entries[name][0]), values, {"units": entries[name][1]})
         for name, values in arrays.items()
     }
     return xr.Dataset(variables, coords, {"system": system.model_dump_json()})
+
+
+def dataset_for(
+    system: System, channels: xr.Dataset, arrays: Mapping[str, np.ndarray], **coords: Any
+) -> xr.Dataset:
+    """`make_dataset` for a result on `channels`, whose labels and seed it takes."""
+    dims = {dim for name in arrays for dim in schema(system)[name][0]}
+    indexes = pairing.aligned(channels).indexes
+    labels = {dim: indexes[dim].values for dim in dims if dim in indexes}
+    dataset = make_dataset(system, arrays, draw=draw_labels(channels), **labels | coords)
+    return dataset.assign_attrs({k: v for k, v in channels.attrs.items() if k == "seed"})
 
 
 def draw_labels(channels: xr.Dataset) -> np.ndarray:
@@ -67,19 +92,13 @@ def _read(system: System, dataset: xr.Dataset, name: str, what: str) -> np.ndarr
     """One variable, checked, in SCHEMA's order and type."""
     if name not in dataset.variables:
         raise ValueError(f"{what}: the variable {name!r} is missing")
-    variable, (dims, _, kind) = dataset.variables[name], SCHEMA[name]
+    variable, (dims, _, kind) = dataset.variables[name], schema(system)[name]
     dims = ("draw", *dims)
     if "draw" not in dataset.dims:
         variable = variable.set_dims(("draw", *variable.dims))
     if set(variable.dims) != set(dims):
         raise ValueError(f"{what}: {name} has dimensions {variable.dims}, but needs {dims}")
-    expected = {
-        "user": system.users,
-        "subcarrier": system.subcarriers,
-        "antenna": system.antennas,
-        "element": system.ris_elements,
-        "sector": 2,
-    }
+    expected = system.sizes | {"sector": 2}
     for dim, size in variable.sizes.items():
         if size != expected.get(str(dim), size or None):
             needed = expected.get(str(dim), "at least 1")
@@ -99,8 +118,8 @@ def channel_arrays(system: System, channels: xr.Dataset) -> Arrays:
     if not isinstance(system, System):
         raise TypeError(f"system must be a fim_lib.System, not {type(system).__name__}")
     _require_dataset(channels, "channels")
-    names = [] if system.ris == "none" else ["ris_user"]
-    for link in ["direct"] if system.ris == "none" else ["direct", "bs_ris"]:
+    names = ["ris_user"] if system.has_ris else []
+    for link in ["direct", "bs_ris"] if system.has_ris else ["direct"]:
         if link not in channels.variables:
             names += [f"{link}_gain", f"{link}_azimuth", f"{link}_elevation"]
         elif f"{link}_gain" in channels.variables:
@@ -112,7 +131,10 @@ def channel_arrays(system: System, channels: xr.Dataset) -> Arrays:
             )
         else:
             names.append(link)
-    return {name: _read(system, channels, name, "channels") for name in names}
+    channels = pairing.aligned(channels)
+    arrays = {name: _read(system, channels, name, "channels") for name in names}
+    pairing.require_drawn_for(system, channels, arrays)
+    return arrays
 
 
 def allocation_arrays(system: System, allocation: xr.Dataset, channels: xr.Dataset) -> Arrays:
@@ -121,13 +143,9 @@ def allocation_arrays(system: System, allocation: xr.Dataset, channels: xr.Datas
     draws, given = draw_labels(channels), draw_labels(allocation)
     if len(given) != len(draws):
         raise ValueError(f"allocation: {len(given)} along 'draw'; the channels have {len(draws)}")
-    if "draw" in allocation.coords and "draw" in channels.coords and (given != draws).any():
-        if set(given) != set(draws):
-            raise ValueError("allocation: its 'draw' labels are not those of the channels")
-        allocation = allocation.sel(draw=draws)
-    if "sector" in allocation.indexes and list(allocation.indexes["sector"]) == SECTORS[::-1]:
-        allocation = allocation.sel(sector=SECTORS)
-    names = Allocation._fields[:3] if system.ris == "none" else Allocation._fields
+    pairing.require_same_seed(allocation, channels)
+    allocation = pairing.aligned(allocation, like=pairing.aligned(channels))
+    names = [*Allocation._fields[: 3 + system.has_ris], *system.variables()]
     arrays = {name: _read(system, allocation, name, "allocation") for name in names}
     if arrays["assigned"].min() < 0:
         raise ValueError("allocation: assigned holds negative values")
@@ -139,6 +157,19 @@ def allocation_arrays(system: System, allocation: xr.Dataset, channels: xr.Datas
             f"which do not make up ris_elements={system.ris_elements}"
         )
     return arrays
+
+
+def completed(system: System, channels: xr.Dataset, given: xr.Dataset) -> xr.Dataset:
+    """`given` as a whole allocation: what it lacks is flat, silent or at its lowest value."""
+    _require_dataset(given, "the allocation")
+    given = given if "draw" in given.dims or not given else given.expand_dims("draw")
+    draws = given.sizes.get("draw", len(draw_labels(channels)))
+    links = draws, system.users, system.subcarriers
+    blocks = draws, 2, system.ris_elements, 1, 1
+    shapes = (draws, system.antennas), (*links, system.antennas), links, blocks
+    idle = system.allocation(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes))
+    lacking = {name: part.numpy() for name, part in idle._asdict().items() if name not in given}
+    return given.assign(make_dataset(system, lacking).data_vars)
 
 
 def to_tensor(values: np.ndarray, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -167,7 +198,7 @@ def channels_from_arrays(
         return make_paths(system, gain, *angles)
 
     direct = paths("direct")
-    if system.ris != "none":
+    if system.has_ris:
         return Channels(direct, paths("bs_ris"), convert(arrays["ris_user"][draws]))
     count, elements, zero = len(direct.gain), system.ris_elements, direct.gain.new_zeros(())
     absent = Paths(
@@ -208,12 +239,12 @@ def allocation_dataset(
     arrays: Arrays = {}
     done = 0
     for chunk in [allocation] if isinstance(allocation, Allocation) else allocation:
-        for name, tensor in chunk._asdict().items():
+        for name, tensor in system.allocation(**chunk._asdict())._asdict().items():
             if name not in arrays:
-                kind = bool if name == "assigned" else SCHEMA[name][2]
+                kind = bool if name == "assigned" else schema(system)[name][2]
                 arrays[name] = np.empty((len(draws), *tensor.shape[1:]), kind)
             arrays[name][done : done + len(chunk.beam)] = tensor.numpy(force=True)
         done += len(chunk.beam)
     if done != len(draws):
         raise ValueError(f"allocation: {done} along 'draw'; the channels have {len(draws)}")
-    return make_dataset(system, arrays, draw=draws, sector=SECTORS)
+    return dataset_for(system, channels, arrays, sector=pairing.SECTORS)

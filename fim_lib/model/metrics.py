@@ -1,18 +1,18 @@
-"""SINR (1), rate (2), power, energy efficiency and the constraints (3b)–(3g), on tensors."""
+"""`score`: what a system makes of one allocation, on tensors."""
 
-import math
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fim_lib.model import surface
-from fim_lib.model.physics import Allocation, Channels, channel_rows, product, squared
+from fim_lib.model import access
+from fim_lib.model.physics import Allocation, Channels, array_response
 from fim_lib.model.system import System
 
 TOLERANCE = 1e-4
 
-# Each constraint's name, with its equation in the paper.
+# The constraints that every result lists, each with its equation in the paper.
 CONSTRAINTS = {
     "sic": "3b",
     "users_per_subcarrier": "3c",
@@ -29,13 +29,16 @@ CONSTRAINTS = {
 class Metrics(NamedTuple):
     """How an allocation scores."""
 
-    energy_efficiency: Tensor  # (...,), bit/J/Hz
+    energy_efficiency: Tensor  # (...,), R_T/P_T in bit/J/Hz
     sum_rate: Tensor  # (...,), bit/s/Hz
     total_power: Tensor  # (...,), W
     rate: Tensor  # (..., U, N), bit/s/Hz
     sinr: Tensor  # (..., U, N)
-    violation: Tensor  # (..., constraint), the worst case of each, in the order of CONSTRAINTS
+    violation: Tensor  # (..., constraint), the worst case of each of `Downlink.constraint_names`
     cross_sinr: Tensor  # (..., N, U, U), Γ(u→i) at [i, u]
+    transmit_power: Tensor  # (...,), W
+    objective: Tensor  # (...,), in the units of `System.goal`
+    utility: Tensor  # (...,), the objective, or its inverse if it is to be minimised
 
     @property
     def feasible(self) -> Tensor:
@@ -47,82 +50,142 @@ class Metrics(NamedTuple):
         """EE, with an infeasible allocation counted as 0."""
         return torch.where(self.feasible, self.energy_efficiency, 0.0)
 
+    @property
+    def feasible_utility(self) -> Tensor:
+        """What ranks allocations under any objective: higher is better, and infeasible is 0."""
+        return torch.where(self.feasible, self.utility, 0.0)
 
-def decoded_after(rows: Tensor) -> Tensor:
-    """(..., N, U, U): whether user i is decoded after user u, at [i, u].
 
-    The order runs from the weakest row norm to the strongest, the lower index first in a tie.
+class Downlink:
+    """Every quantity of a system under one allocation, each computed once, when first read.
+
+    Channels are over the noise amplitude. `known` gives quantities that are already at hand.
     """
-    strength = squared(rows).sum(-1).mT
-    mine, other = strength[..., :, None], strength[..., None, :]
-    index = torch.arange(strength.shape[-1], device=rows.device)
-    return (mine > other) | ((mine == other) & (index[:, None] > index))
 
+    def __init__(
+        self, system: System, channels: Channels, allocation: Allocation, **known: Tensor
+    ) -> None:
+        self.system, self.channels = system, channels
+        self.allocation = system.allocation(**allocation._asdict())
+        vars(self).update(known)
 
-def stream_sinr(
-    system: System, rows: Tensor, beam: Tensor, assigned: Tensor, after: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Γ(u→i), stream u's SINR at receiver i, and whether (3b) applies; (..., N, U, U) at [i, u].
+    @cached_property
+    def direct(self) -> Tensor:
+        """g(y), (..., U, N, M)."""
+        return array_response(self.channels.direct, self.allocation.height)
 
-    Under "noma" a stream meets the streams decoded after it, and `sic_residual` of the earlier
-    ones. Otherwise it meets all the others, as in (1). `after` replaces `decoded_after(rows)`.
-    """
-    amplitude = product(rows.transpose(-3, -2), beam.movedim(-3, -1))
-    received = squared(amplitude) * assigned.mT[..., None, :]
-    others = ~torch.eye(rows.shape[-3], dtype=torch.bool, device=rows.device)
-    pairs = others
-    if system.access == "noma":
-        pairs = decoded_after(rows) if after is None else after
-    heard = pairs.to(received)
-    if system.access == "noma" and system.sic_residual:
-        heard = heard + system.sic_residual * heard.mT
-    sinr = received / (product(received, heard) + 1)
-    if system.access in ("oma", "sdma"):
-        return sinr, torch.zeros_like(others)
-    active = assigned.mT > 0
-    return sinr, pairs & active[..., :, None] & active[..., None, :]
+    @cached_property
+    def bs_ris(self) -> Tensor:
+        """The columns of H(y), (..., K, N, M); zero without a RIS."""
+        if not self.system.has_ris:
+            return self.direct.new_zeros(()).expand(
+                self.system.ris_elements, *self.direct.shape[-2:]
+            )
+        return array_response(self.channels.bs_ris, self.allocation.height)
 
+    @cached_property
+    def ris_user(self) -> Tensor:
+        """h, a plain amplitude, (..., U, N, K)."""
+        return self.channels.ris_user
 
-def circuit_power(system: System, height: Tensor) -> Tensor:
-    """All power but the amplifiers', in W: P_T1 and the cost of morphing to `height`, (...,)."""
-    return system.static_power_w + system.morphing_power_w * height.abs().sum(-1)
+    @cached_property
+    def rows(self) -> Tensor:
+        """`System.rows`."""
+        return self.system.rows(self)
 
+    @cached_property
+    def noise(self) -> Tensor:
+        """`System.noise`."""
+        return self.system.noise(self)
 
-def score_rows(system: System, rows: Tensor, allocation: Allocation) -> Metrics:
-    """`score`, given the channel rows (..., U, N, M) at the allocation's heights and surface."""
-    height, beam, assigned, scattering = allocation
-    cross, must_decode = stream_sinr(system, rows, beam, assigned)
-    own = cross.diagonal(dim1=-2, dim2=-1)
-    rate = own.mT.log1p() / math.log(2)
-    sum_rate = rate.sum((-2, -1))
-    radiated = (assigned * squared(beam).sum(-1)).sum(-2)
-    total_power = circuit_power(system, height) + radiated.sum(-1) / system.amplifier_efficiency
+    @cached_property
+    def received(self) -> Tensor:
+        """The power of stream u at receiver i over σ², (..., N, U, U) at [i, u]."""
+        return access.received_power(self.rows, self.allocation.beam, self.allocation.assigned)
 
-    budgeted = radiated.sum(-1) if system.power_budget == "total" else radiated.amax(-1)
-    shortfall = (own[..., None, :] - cross) / torch.where(own > 0, own, 1.0)[..., None, :]
-    excess = {
-        "sic": (shortfall * must_decode).amax((-3, -2, -1)),
-        "users_per_subcarrier": assigned.sum(-2).amax(-1) - system.users_per_subcarrier,
-        "power": budgeted / system.max_power_w - 1,
-        "height": torch.maximum(-height, height - system.morphing_range_wavelengths).amax(-1),
-        "binary": torch.minimum(assigned, (1 - assigned).abs()).amax((-2, -1)),
-    }
-    if system.min_rate:
-        excess["min_rate"] = 1 - rate.sum(-1).amin(-1) / system.min_rate
-    if system.ris != "none":
-        excess["scattering"] = surface.scattering_violation(system, scattering)
-        if system.phase_bits:
-            excess["phase_bits"] = surface.phase_violation(system, scattering)
-        if system.coupled_phases:
-            excess["coupled_phases"] = surface.coupling_violation(scattering)
-    holds = torch.zeros_like(sum_rate)
-    each = torch.broadcast_tensors(*(excess.get(name, holds) for name in CONSTRAINTS))
-    violation = torch.stack(each, dim=-1).clamp(min=0)
-    total_power = total_power.expand_as(sum_rate)
-    return Metrics(sum_rate / total_power, sum_rate, total_power, rate, own.mT, violation, cross)
+    @cached_property
+    def interferes(self) -> Tensor:
+        """Whether stream i is still there when stream u is decoded, (..., N, U, U) at [i, u]."""
+        return access.interferes(self.system.multiple_access, self.rows)
+
+    @cached_property
+    def cross_sinr(self) -> Tensor:
+        """Γ(u→i), (..., N, U, U) at [i, u]."""
+        residual = self.system.sic_residual
+        return access.stream_sinr(self.received, self.interferes, residual, self.noise)
+
+    @cached_property
+    def sinr(self) -> Tensor:
+        """Γ of (1), (..., U, N)."""
+        return self.cross_sinr.diagonal(dim1=-2, dim2=-1).mT
+
+    @cached_property
+    def rate(self) -> Tensor:
+        """`System.rates`."""
+        return self.system.rates(self)
+
+    @cached_property
+    def user_rate(self) -> Tensor:
+        """Each user's rate over all subcarriers, (..., U)."""
+        return self.rate.sum(-1)
+
+    @cached_property
+    def sum_rate(self) -> Tensor:
+        """R_T of (2), (...,)."""
+        return self.user_rate.sum(-1)
+
+    @cached_property
+    def radiated(self) -> Tensor:
+        """`System.radiated`."""
+        return self.system.radiated(self)
+
+    @cached_property
+    def transmit_power(self) -> Tensor:
+        """All that the base station radiates, in W, (...,)."""
+        return self.radiated.sum(-1).expand(self.received.shape[:-3])
+
+    @cached_property
+    def total_power(self) -> Tensor:
+        """`System.power`."""
+        return self.system.power(self)
+
+    @cached_property
+    def excess(self) -> dict[str, Tensor]:
+        """`System.constraints`."""
+        return self.system.constraints(self)
+
+    @cached_property
+    def utilities(self) -> Tensor:
+        """(..., C), whose least is to be maximised: `System.objective_value`, or its inverse."""
+        value = self.system.objective_value(self)
+        value = value if value.ndim > self.sum_rate.ndim else value[..., None]
+        return 1 / value if self.system.goal.minimise else value
+
+    @property
+    def constraint_names(self) -> list[str]:
+        """CONSTRAINTS, and then the system's own."""
+        return list(CONSTRAINTS | self.excess)
+
+    def metrics(self) -> Metrics:
+        """The scores."""
+        holds = torch.zeros_like(self.sum_rate)
+        worst = {name: excess.amax(-1).expand_as(holds) for name, excess in self.excess.items()}
+        worst = dict.fromkeys(CONSTRAINTS, holds) | worst
+        utility = self.utilities.amin(-1)
+        return Metrics(
+            energy_efficiency=self.sum_rate / self.total_power,
+            sum_rate=self.sum_rate,
+            total_power=self.total_power,
+            rate=self.rate,
+            sinr=self.sinr,
+            violation=torch.stack(list(worst.values()), -1).clamp(min=0),
+            cross_sinr=self.cross_sinr,
+            transmit_power=self.transmit_power,
+            objective=1 / utility if self.system.goal.minimise else utility,
+            utility=utility,
+        )
 
 
 def score(system: System, channels: Channels, allocation: Allocation) -> Metrics:
     """Score any allocation, repairing nothing. Differentiable in y, w and Φ."""
-    rows = channel_rows(system, channels, allocation.height, allocation.scattering)
-    return score_rows(system, rows, allocation)
+    return Downlink(system, channels, allocation).metrics()

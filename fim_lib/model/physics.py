@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fim_lib.model.system import System
+from fim_lib.model.parameters import Parameters
+from fim_lib.model.tensors import phasor, product
 
 
 class Paths(NamedTuple):
@@ -44,37 +45,14 @@ class Allocation(NamedTuple):
     scattering: Tensor  # (..., 2, G, B, B), the transmit and then the reflect sector
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, as a sum of outer products when the matrices are too small for BLAS."""
-    inner = left.shape[-1]
-    if inner > 4 or left.shape[-2] * right.shape[-1] > 64:
-        return left @ right
-    columns, rows = left.unsqueeze(-1).unbind(-2), right.unsqueeze(-3).unbind(-2)
-    total = columns[0] * rows[0]
-    for column, row in zip(columns[1:], rows[1:], strict=True):
-        total.addcmul_(column, row)
-    return total
-
-
-def squared(value: Tensor) -> Tensor:
-    """|value|² of a complex tensor, with a gradient at zero."""
-    value = value.conj() if value.is_conj() else value
-    return torch.addcmul(value.real * value.real, value.imag, value.imag)
-
-
-def phasor(phase: Tensor) -> Tensor:
-    """exp(j·phase)."""
-    return torch.complex(phase.cos(), phase.sin())
-
-
-def antenna_positions(system: System) -> tuple[Tensor, Tensor]:
+def antenna_positions(system: Parameters) -> tuple[Tensor, Tensor]:
     """x and z of each antenna in wavelengths, both (M,); x runs fastest."""
     index = torch.arange(system.antennas)
     x, z = index % system.antennas_x, index // system.antennas_x
     return x.double() * system.spacing_wavelengths, z.double() * system.spacing_wavelengths
 
 
-def make_paths(system: System, gain: Tensor, azimuth: Tensor, elevation: Tensor) -> Paths:
+def make_paths(system: Parameters, gain: Tensor, azimuth: Tensor, elevation: Tensor) -> Paths:
     """Paths from gains (..., R, N, P) and the angles φ and θ in radians, both (..., R, P).
 
     Antenna m has phase 2π(x_m sinθ cosφ + y_m sinθ sinφ + z_m cosθ). The part in x and z is fixed
@@ -96,12 +74,12 @@ def array_response(paths: Paths, height: Tensor) -> Tensor:
     return product(paths.gain, steering_vector(paths, height))
 
 
-def user_sector(system: System, device: torch.device | None = None) -> Tensor:
+def user_sector(system: Parameters, device: torch.device | None = None) -> Tensor:
     """(U,): 0 for a user on the transmit side and 1 on the reflect side."""
     return (torch.arange(system.users, device=device) >= system.users_transmit).long()
 
 
-def through_surface(system: System, ris_user: Tensor, scattering: Tensor) -> Tensor:
+def through_surface(system: Parameters, ris_user: Tensor, scattering: Tensor) -> Tensor:
     """(Φˢ)ᴴ h for every user and subcarrier, (..., U, N, K), s being the user's sector."""
     transmits = user_sector(system, scattering.device)[:, None, None, None] == 0
     transmit, reflect = scattering.conj().split(1, dim=-4)
@@ -113,20 +91,20 @@ def through_surface(system: System, ris_user: Tensor, scattering: Tensor) -> Ten
 
 
 def combine(
-    system: System, direct: Tensor, bs_ris: Tensor, ris_user: Tensor, scattering: Tensor
+    system: Parameters, direct: Tensor, bs_ris: Tensor, ris_user: Tensor, scattering: Tensor
 ) -> Tensor:
     """The rows hᴴ Φˢ Hᴴ + gᴴ of (1), (..., U, N, M), from g (..., U, N, M) and H (..., K, N, M)."""
-    if system.ris == "none":
+    if not system.has_ris:
         return direct.conj()
     weights = through_surface(system, ris_user, scattering)
     cascaded = product(weights.transpose(-3, -2), bs_ris.transpose(-3, -2))
     return (direct + cascaded.transpose(-3, -2)).conj()
 
 
-def channel_rows(system: System, channels: Channels, height: Tensor, scattering: Tensor) -> Tensor:
+def channel_rows(
+    system: Parameters, channels: Channels, height: Tensor, scattering: Tensor
+) -> Tensor:
     """Each user's channel row in (1) over the noise amplitude, (..., U, N, M)."""
     direct = array_response(channels.direct, height)
-    if system.ris == "none":
-        return direct.conj()
-    bs_ris = array_response(channels.bs_ris, height)
+    bs_ris = array_response(channels.bs_ris, height) if system.has_ris else direct
     return combine(system, direct, bs_ris, channels.ris_user, scattering)

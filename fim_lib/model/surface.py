@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from fim_lib.model.physics import phasor, product, squared
-from fim_lib.model.system import System
+from fim_lib.model.parameters import Parameters
+from fim_lib.model.tensors import phasor, product, squared
 
 
-def wiring(system: System, block_size: int, device: torch.device | None = None) -> Tensor:
+def wiring(system: Parameters, block_size: int, device: torch.device | None = None) -> Tensor:
     """Which entries of blocks (2, G, B, B) may be non-zero, for the RIS type and group size."""
     element = torch.arange(system.ris_elements, device=device).view(-1, block_size)
     group = element // system.group_size
@@ -28,7 +28,7 @@ def quantise_phase(phase: Tensor, bits: int | None) -> Tensor:
     return (phase / step).round() * step
 
 
-def diagonal_scattering(system: System, split: Tensor, phases: Tensor) -> Tensor:
+def diagonal_scattering(system: Parameters, split: Tensor, phases: Tensor) -> Tensor:
     """Feasible 1×1 blocks (..., 2, K, 1, 1) from split angles (..., K) and phases (..., 2, K).
 
     An element transmits cos(split) and reflects sin(split) of the amplitude, unless the RIS type
@@ -36,7 +36,7 @@ def diagonal_scattering(system: System, split: Tensor, phases: Tensor) -> Tensor
     """
     phases = quantise_phase(phases, system.phase_bits)
     amplitude = torch.stack([split.cos(), split.sin()], dim=-2)
-    if system.ris in ("reflect", "split"):
+    if not system.splits_energy:
         amplitude = wiring(system, 1, split.device)[..., 0, 0].to(split).expand_as(amplitude)
     elif system.coupled_phases and system.phase_bits == 1:
         # 0 and π are never a quarter turn apart, so an element serves one side only.
@@ -49,7 +49,7 @@ def diagonal_scattering(system: System, split: Tensor, phases: Tensor) -> Tensor
     return (amplitude * phasor(phases))[..., None, None]
 
 
-def nearest_scattering(system: System, blocks: Tensor) -> Tensor:
+def nearest_scattering(system: Parameters, blocks: Tensor) -> Tensor:
     """Feasible blocks near any complex `blocks` (..., 2, G, B, B), where B is the group size.
 
     Without hardware limits this is the nearest one: the polar factor of each [Φᵀ; Φᴿ].
@@ -59,14 +59,14 @@ def nearest_scattering(system: System, blocks: Tensor) -> Tensor:
         transmit, reflect = entries.abs().unbind(-2)
         return diagonal_scattering(system, torch.atan2(reflect, transmit), entries.angle())
     allowed = wiring(system, system.group_size, blocks.device)
-    if system.ris == "star":
+    if system.splits_energy:
         left, _, right = torch.linalg.svd(torch.cat(blocks.unbind(-4), -2), full_matrices=False)
         return torch.stack((left @ right).chunk(2, dim=-2), dim=-4)
     left, _, right = torch.linalg.svd((blocks * allowed).sum(-4, keepdim=True))
     return (left @ right) * allowed
 
 
-def scattering_violation(system: System, scattering: Tensor) -> Tensor:
+def scattering_violation(system: Parameters, scattering: Tensor) -> Tensor:
     """(3g) as Σ_s ΦˢᴴΦˢ = I per block: the largest error, or entry with no wire, (...,)."""
     size = scattering.shape[-1]
     if size == 1:
@@ -75,13 +75,13 @@ def scattering_violation(system: System, scattering: Tensor) -> Tensor:
         identity = torch.eye(size, device=scattering.device)
         error = (product(scattering.mH, scattering).sum(-4) - identity).abs()
     worst = error.amax((-3, -2, -1))
-    if system.ris == "star" and size == 1:
+    if system.splits_energy and size == 1:
         return worst
     stray = scattering.abs() * ~wiring(system, size, scattering.device)
     return torch.maximum(worst, stray.amax((-4, -3, -2, -1)))
 
 
-def phase_violation(system: System, scattering: Tensor) -> Tensor:
+def phase_violation(system: Parameters, scattering: Tensor) -> Tensor:
     """The largest distance from an entry to the same amplitude at an allowed phase, (...,)."""
     nearest = scattering.abs() * phasor(quantise_phase(scattering.angle(), system.phase_bits))
     return (scattering - nearest).abs().amax((-4, -3, -2, -1))
@@ -91,3 +91,15 @@ def coupling_violation(scattering: Tensor) -> Tensor:
     """The largest |Re(Φᵀ conj Φᴿ)|, which is 0 when the phases are a quarter turn apart, (...,)."""
     transmit, reflect = scattering.unbind(-4)
     return (transmit * reflect.conj()).real.abs().amax((-3, -2, -1))
+
+
+def excess(system: Parameters, scattering: Tensor) -> dict[str, Tensor]:
+    """How far Φ is from (3g), and from each hardware limit that the system has; each (..., 1)."""
+    if not system.has_ris:
+        return {}
+    each = {"scattering": scattering_violation(system, scattering)}
+    if system.phase_bits:
+        each["phase_bits"] = phase_violation(system, scattering)
+    if system.coupled_phases:
+        each["coupled_phases"] = coupling_violation(scattering)
+    return {name: value[..., None] for name, value in each.items()}

@@ -1,108 +1,147 @@
-"""Every setting of the system. The defaults are Table I; docs/model.md explains the others."""
+"""Problem (3): the rates, the power, the constraints and the objective, each written once.
+
+Everything else reads these methods, so a subclass that overrides one changes `evaluate`, `solve`,
+`train` and the environment alike. Each takes a `Downlink`, and any leading batch axes `...`.
+"""
 
 import math
-from typing import Annotated, Literal, Self
+from collections import namedtuple
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pydantic import Field, model_validator
+import torch
+from torch import Tensor
 
-from fim_lib.model.settings import Settings
+from fim_lib.model import access, surface
+from fim_lib.model.parameters import Parameters
+from fim_lib.model.physics import Allocation, combine
+from fim_lib.model.settings import refuse_unknown
+from fim_lib.model.tensors import per_user, squared
 
-Count = Annotated[int, Field(ge=1, le=4096)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
+if TYPE_CHECKING:
+    from fim_lib.model.metrics import Downlink
 
 
-class System(Settings):
+class Variable(NamedTuple):
+    """A further decision variable: real numbers from `low` to `high`, or a `beam`.
+
+    A beam is complex, in √W, and its last dimension is "antenna".
+    """
+
+    dims: tuple[str, ...] = ()  # from user, subcarrier, antenna and element
+    low: float = 0.0
+    high: float = 1.0
+    units: str = "1"
+    beam: bool = False
+
+
+class Goal(NamedTuple):
+    """How to read an objective's values."""
+
+    label: str
+    units: str
+    minimise: bool = False
+    infeasible: float = 0.0  # what an infeasible allocation counts as
+
+
+@cache
+def _allocation_type(names: tuple[str, ...]) -> Any:
+    return namedtuple("Allocation", Allocation._fields + names) if names else Allocation  # type: ignore[misc]
+
+
+class System(Parameters):
     """A base station with a FIM, a two-sector RIS and their users. Frozen: use `replace`."""
 
-    users_transmit: int = Field(default=2, ge=0, le=4096)
-    users_reflect: int = Field(default=2, ge=0, le=4096)
-    antennas_x: Count = 2
-    antennas_z: Count = 2
-    ris_elements: Count = 4
-    subcarriers: Count = 4
-    max_users_per_subcarrier: Count = 2
-    access: Literal["noma", "noma_as_printed", "oma", "sdma"] = "noma"
-    min_rate: NonNegative = 0.0  # bit/s/Hz per user, summed over subcarriers
+    def variables(self) -> dict[str, Variable]:
+        """The decision variables besides y, w, α and Φ."""
+        return {}
 
-    ris: Literal["star", "reflect", "split", "none"] = "star"
-    group_size: Count = 1
-    wavelength_m: Positive = 0.03
-    spacing_wavelengths: Positive = 0.5
-    morphing_range_wavelengths: float = Field(default=1.0, ge=0, le=100)
+    def rows(self, link: "Downlink") -> Tensor:
+        """hᴴ Φˢ Hᴴ + gᴴ of (1) over the noise amplitude, (..., U, N, M)."""
+        return combine(self, link.direct, link.bs_ris, link.ris_user, link.allocation.scattering)
 
-    max_power_w: Positive = 10.0
-    power_budget: Literal["per_subcarrier", "total"] = "per_subcarrier"
-    amplifier_efficiency: float = Field(default=0.4, gt=0, le=1)
-    bs_static_power_w: Positive = 1.0
-    ris_static_power_w: NonNegative = 0.1
-    ris_element_power_w: NonNegative = 0.33e-3
-    antenna_power_w: NonNegative = 0.0
-    noise_density_dbm_hz: float = Field(default=-174.0, ge=-400, le=100)
-    subcarrier_bandwidth_hz: Positive = 15e3
+    def noise(self, link: "Downlink") -> Tensor:
+        """Each receiver's noise power over σ², (..., U, N)."""
+        return link.allocation.height.new_ones(self.users, self.subcarriers)
 
-    paths: Count = 2
-    ris_paths: Count = 2
-    ris_distance_m: Positive = 20.0
-    user_min_distance_m: Positive = 1.0
-    user_max_distance_m: Positive = 5.0
-    ris_path_loss_exponent: NonNegative = 2.2
-    direct_path_loss_exponent: NonNegative = 3.5
-    blockage_db: NonNegative = 40.0
-    rician_factor: NonNegative = 0.0  # line-of-sight over scattered power on both RIS hops
-    separate_angles: bool = False
+    def rates(self, link: "Downlink") -> Tensor:
+        """The terms of (2) in bit/s/Hz, (..., U, N)."""
+        return link.sinr.log1p() / math.log(2)
 
-    estimation_error: Fraction = 0.0  # share of an estimate's power that is noise
-    sic_residual: Fraction = 0.0  # share of a cancelled stream's power that remains
-    phase_bits: int | None = Field(default=None, ge=1, le=16)
-    coupled_phases: bool = False
-    morphing_power_w: NonNegative = 0.0  # per antenna and wavelength of height
+    def radiated(self, link: "Downlink") -> Tensor:
+        """The power that the base station sends on each subcarrier, in W, (..., N)."""
+        return (link.allocation.assigned * squared(link.allocation.beam).sum(-1)).sum(-2)
 
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        if self.users == 0:
-            raise ValueError("users_transmit and users_reflect are both 0: there is no user")
-        if not self.user_min_distance_m <= self.user_max_distance_m < self.ris_distance_m:
-            raise ValueError("need user_min_distance_m <= user_max_distance_m < ris_distance_m")
-        if self.ris_elements % self.group_size:
-            raise ValueError(
-                f"group_size={self.group_size} does not divide ris_elements={self.ris_elements}"
-            )
-        if self.ris == "split" and (self.ris_elements // 2) % self.group_size:
-            raise ValueError(f"ris='split' needs group_size={self.group_size} to divide each half")
-        if self.group_size > 1 and (self.phase_bits or self.coupled_phases):
-            raise ValueError("phase_bits and coupled_phases are defined for group_size=1 only")
-        return self
+    def circuit_power(self, height: Tensor) -> Tensor:
+        """All power but the amplifiers', in W: P_T1 and the cost of morphing, (...,)."""
+        return self.static_power_w + self.morphing_power_w * height.abs().sum(-1)
 
-    @property
-    def users(self) -> int:
-        """U. Transmit-side users come first."""
-        return self.users_transmit + self.users_reflect
+    def power(self, link: "Downlink") -> Tensor:
+        """P_T in W, (...,)."""
+        amplifiers = link.transmit_power / self.amplifier_efficiency
+        return self.circuit_power(link.allocation.height) + amplifiers
 
-    @property
-    def antennas(self) -> int:
-        """M."""
-        return self.antennas_x * self.antennas_z
+    def constraints(self, link: "Downlink") -> dict[str, Tensor]:
+        """(3b)–(3g) and the rest by name, each (..., C). An entry holds if it is at most 0.
+
+        Entries are of order one, smooth where they can be, and negative where there is room.
+        """
+        height, _, assigned, scattering = link.allocation[:4]
+        budgeted = link.transmit_power[..., None] if self.power_budget == "total" else link.radiated
+        excess = {
+            "users_per_subcarrier": assigned.sum(-2) - self.users_per_subcarrier,
+            "power": budgeted / self.max_power_w - 1,
+            "height": torch.maximum(-height, height - self.morphing_range_wavelengths),
+            "binary": torch.minimum(assigned, (1 - assigned).abs()).flatten(-2),
+        }
+        if self.multiple_access.decodes:
+            excess["sic"] = access.decoding_excess(link.cross_sinr, link.interferes, assigned)
+        if self.min_rate:
+            target = per_user(self.min_rate, link.user_rate)
+            excess["min_rate"] = torch.where(target > 0, 1 - link.user_rate / (target + 1e-30), -1)
+        for name, variable in self.variables().items():
+            if not variable.beam:
+                value = getattr(link.allocation, name)[..., None].flatten(-1 - len(variable.dims))
+                outside = torch.maximum(variable.low - value, value - variable.high)
+                excess[f"{name}_range"] = outside
+        return excess | surface.excess(self, scattering)
+
+    def objective_value(self, link: "Downlink") -> Tensor:
+        """(3a), which is never negative: (...,), or (..., C) if the worst of several counts."""
+        if self.objective == "transmit_power":
+            return link.transmit_power
+        weight = per_user(self.user_weights or 1.0, link.user_rate)
+        if self.objective == "max_min_rate":
+            return torch.where(weight > 0, link.user_rate / (weight + 1e-30), math.inf)
+        rate = (weight * link.user_rate).sum(-1) if self.user_weights else link.sum_rate
+        return rate if self.objective == "sum_rate" else rate / link.total_power
 
     @property
-    def groups(self) -> int:
-        """The number of diagonal blocks in each sector's scattering matrix."""
-        return self.ris_elements // self.group_size
+    def goal(self) -> Goal:
+        """The name, unit and direction of `objective_value`."""
+        if type(self).objective_value is not System.objective_value:
+            return Goal("Objective", "1")
+        weighted = "Weighted " if self.user_weights else ""
+        return {
+            "energy_efficiency": Goal(f"{weighted}EE", "bit/J/Hz"),
+            "sum_rate": Goal(f"{weighted}sum rate".capitalize(), "bit/s/Hz"),
+            "max_min_rate": Goal(f"{weighted}least rate".capitalize(), "bit/s/Hz"),
+            "transmit_power": Goal("Transmit power", "W", True, self.total_budget_w),
+        }[self.objective]
 
-    @property
-    def users_per_subcarrier(self) -> int:
-        """The limit in force in (3c)."""
-        return 1 if self.access == "oma" else min(self.max_users_per_subcarrier, self.users)
+    def allocation(
+        self, height: Tensor, beam: Tensor, assigned: Tensor, scattering: Tensor, **own: Tensor
+    ) -> Allocation:
+        """An `Allocation` with this system's `variables` as further fields.
 
-    @property
-    def noise_power_w(self) -> float:
-        """σ² on one subcarrier."""
-        return math.pow(10, (self.noise_density_dbm_hz - 30) / 10) * self.subcarrier_bandwidth_hz
-
-    @property
-    def static_power_w(self) -> float:
-        """P_T1, the power drawn whatever the allocation."""
-        ris = self.ris_static_power_w + self.ris_elements * self.ris_element_power_w
-        base_station = self.bs_static_power_w + self.antennas * self.antenna_power_w
-        return base_station + (0.0 if self.ris == "none" else ris)
+        One that is left out is idle: a beam is zero, and any other is at its `low`.
+        """
+        variables = self.variables()
+        refuse_unknown(own, variables, "decision variable")
+        for name, variable in variables.items():
+            refuse_unknown(variable.dims, self.sizes, f"dimension of {name}")
+            if name not in own:
+                shape = (*beam.shape[:-3], *(self.sizes[dim] for dim in variable.dims))
+                idle = beam.new_zeros(shape)
+                own[name] = idle if variable.beam else idle.real + variable.low
+        return _allocation_type(tuple(variables))(height, beam, assigned, scattering, **own)

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fim_lib.model.metrics import circuit_power
-from fim_lib.model.physics import product, squared
 from fim_lib.model.system import System
+from fim_lib.model.tensors import product, squared
 from fim_lib.solvers.moves import Links, gain_weights
 
 MOVES = 32
@@ -46,7 +45,7 @@ def look(system: System, links: Links, height: Tensor) -> Scene:
         overlap = pad(product(unit, unit.mH), (0, 1, 0, 1)).flatten(-2).mT[..., None]
     efficiency, _ = gain_weights(system, gain.amax(2), height)
     gain = pad(gain, (0, 0, 0, 1), value=1e-100)[..., None]
-    return Scene(gain, overlap, circuit_power(system, height)[..., None], efficiency)
+    return Scene(gain, overlap, system.circuit_power(height)[..., None], efficiency)
 
 
 def bytes_per_start(system: System) -> int:

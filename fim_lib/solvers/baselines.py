@@ -8,8 +8,9 @@ import xarray as xr
 from torch import Tensor
 
 from fim_lib.model.channels import whole_number
-from fim_lib.model.physics import Allocation, Channels, channel_rows, phasor, squared
+from fim_lib.model.physics import Allocation, Channels, channel_rows
 from fim_lib.model.system import System
+from fim_lib.model.tensors import phasor, squared
 from fim_lib.solvers import assignment, moves, refine
 from fim_lib.solvers.closed_form import closed_form
 from fim_lib.solvers.solve import decide

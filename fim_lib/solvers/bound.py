@@ -9,8 +9,9 @@ from torch import Tensor
 
 from fim_lib.model import datasets, physics, surface
 from fim_lib.model.memory import chunks
-from fim_lib.model.physics import Channels, squared
+from fim_lib.model.physics import Channels
 from fim_lib.model.system import System
+from fim_lib.model.tensors import squared
 from fim_lib.solvers import moves
 from fim_lib.solvers.closed_form import closed_form_obstacle, water_fill
 
@@ -48,7 +49,7 @@ def _gain_terms(system: System, channels: Channels, heights: Tensor) -> Tensor:
     by_group = leaving.unflatten(-1, blocks).norm(dim=-1)
     curvature = _curvature(channels, by_group.repeat_interleave(system.group_size, -1))
     slack = (heights[-1] / max(1, len(heights) - 1)) ** 2 / 8 * curvature[..., None, None]
-    if system.ris == "none":
+    if not system.has_ris:
         return (squared(direct) + slack)[:, :, :, None]
 
     arriving = physics.array_response(channels.bs_ris, heights[:, None]).permute(0, 3, 2, 4, 1)
@@ -81,7 +82,7 @@ def _surplus(system: System, gain: Tensor, efficiency: Tensor) -> tuple[Tensor, 
 
 
 def _block_size(system: System) -> int:
-    size, width = 1, system.groups if system.ris != "none" else 1
+    size, width = 1, system.groups if system.has_ris else 1
     while size < system.subcarriers and system.users ** (size + 1) * max(width, 4) <= ASSIGNMENTS:
         size += 1
     return size
@@ -138,7 +139,7 @@ def upper_bound(system: System, channels: xr.Dataset) -> xr.DataArray:
     size = moves.grid_size(system, POINTS_PER_WAVELENGTH)
     heights = torch.linspace(0, system.morphing_range_wavelengths, size, dtype=torch.float64)
     links, assignments = system.users * system.subcarriers, system.users ** _block_size(system)
-    terms = (1 + 6 * system.groups * (system.ris != "none")) * system.antennas * size
+    terms = (1 + 6 * system.groups * (system.has_ris)) * system.antennas * size
     need = 24 * (terms * (links + assignments) + 2000 * links)
     need += int(moves.grid_bytes(system, arrays, size, 0))
     draws = datasets.draw_labels(channels)

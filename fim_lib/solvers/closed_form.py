@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from fim_lib.model.metrics import circuit_power
-from fim_lib.model.physics import Allocation, squared
+from fim_lib.model.physics import Allocation
 from fim_lib.model.system import System
+from fim_lib.model.tensors import squared
 
 
 def efficiency(system: System, gain: Tensor, power_w: Tensor, circuit_w: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def closed_form(system: System, rows: Tensor, height: Tensor, scattering: Tensor
     """
     strength = squared(rows).sum(-1)
     gain, strongest = strength.max(-2)
-    power, _ = water_fill(system, gain, circuit_power(system, height))
+    power, _ = water_fill(system, gain, system.circuit_power(height))
     users = torch.arange(rows.shape[-3], device=rows.device)[:, None]
     assigned = ((users == strongest[..., None, :]) & (power[..., None, :] > 0)).to(gain)
     scale = assigned * (power.sqrt() * torch.where(gain > 0, gain, 1.0).rsqrt())[..., None, :]

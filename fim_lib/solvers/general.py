@@ -62,7 +62,7 @@ def screen(
         holder = user.clamp(max=system.users - 1)
         weight = power / (system.amplifier_efficiency * links.gain.gather(2, holder) + 1e-100)
         slots = list(zip(holder.unbind(2), weight.unbind(2), strict=True))
-        if system.ris != "none":
+        if system.has_ris:
             pulls = [moves.surface_gradient(system, channels, links, *slot) for slot in slots]
             scattering = moves.move_surface(system, scattering, torch.stack(pulls).sum(0))
         if system.morphing_range_wavelengths:

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from fim_lib.model import physics, surface
 from fim_lib.model.datasets import Arrays
-from fim_lib.model.metrics import circuit_power
-from fim_lib.model.physics import Channels, phasor, squared
+from fim_lib.model.physics import Channels
 from fim_lib.model.system import System
+from fim_lib.model.tensors import phasor, product, squared
 from fim_lib.solvers.closed_form import water_fill
 
 GRID_POINTS_PER_WAVELENGTH = 8
@@ -46,7 +46,7 @@ def grid_size(system: System, per_wavelength: int = GRID_POINTS_PER_WAVELENGTH) 
 def grid_bytes(system: System, arrays: Arrays, size: int, starts: int) -> float:
     """Roughly the memory of one draw's grid of `size` heights, and of its fields for `starts`."""
     angles = sum(arrays[name][0].size for name in arrays if name.endswith("azimuth"))
-    receivers = system.users + 2 * system.ris_elements * (system.ris != "none")
+    receivers = system.users + 2 * system.ris_elements * (system.has_ris)
     return 32 * size * system.antennas * (angles + system.subcarriers * (2 * receivers + starts))
 
 
@@ -61,7 +61,7 @@ def make_grid(system: System, channels: Channels, size: int) -> Grid:
     """Tabulate the channels on `size` evenly spaced heights."""
     heights = torch.linspace(0, system.morphing_range_wavelengths, size, dtype=torch.float64)
     parts = [physics.array_response(channels.direct, heights[:, None])]
-    if system.ris != "none":
+    if system.has_ris:
         bs_ris = physics.array_response(channels.bs_ris, heights[:, None])
         parts.append(torch.stack([bs_ris, 1j * bs_ris], dim=3).flatten(2, 3))
     table = torch.cat([part.permute(0, 3, 2, 1, 4) for part in parts], dim=2)
@@ -72,7 +72,7 @@ def links_at(system: System, channels: Channels, height: Tensor, scattering: Ten
     """The rows of (1), with the parts that the surface's move needs."""
     height, scattering = laid_out(system, height), laid_out(system, scattering)
     direct = physics.array_response(channels.direct, height)
-    bs_ris = direct if system.ris == "none" else physics.array_response(channels.bs_ris, height)
+    bs_ris = direct if not system.has_ris else physics.array_response(channels.bs_ris, height)
     rows = physics.combine(system, direct, bs_ris, channels.ris_user, scattering)
     power = squared(rows)  # `sum` would lose the layout.
     gain = reduce(torch.add, power.unbind(-1)) if system.antennas <= 4 else power.sum(-1)
@@ -110,7 +110,7 @@ def holders(gain: Tensor, favour: Tensor | None = None) -> tuple[Tensor, Tensor]
 
 def gain_weights(system: System, gain: Tensor, height: Tensor) -> tuple[Tensor, Tensor]:
     """EE (D, S) on gains (D, S, N), and ω: the circuit power that a unit of each gain is worth."""
-    power, efficiency = water_fill(system, gain, circuit_power(system, height))
+    power, efficiency = water_fill(system, gain, system.circuit_power(height))
     worth = math.log(2) * efficiency[..., None] * (1 + power * gain)
     return efficiency, power / worth.clamp(min=torch.finfo(gain.dtype).tiny)
 
@@ -119,7 +119,7 @@ def align(system: System, blocks: Tensor) -> Tensor:
     """The feasible Φ that maximises Re⟨blocks, Φ⟩, hardware limits included."""
     if system.group_size > 1:
         blocks = blocks.detach()  # The polar factor of a block of low rank has no gradient.
-    elif system.coupled_phases and system.ris == "star" and system.phase_bits != 1:
+    elif system.coupled_phases and system.splits_energy and system.phase_bits != 1:
         # Φᵀ and Φᴿ/j are real multiples of one phasor, whose best phase has a closed form.
         transmit, reflect = blocks.unbind(-4)
         phase = surface.quantise_phase((transmit**2 - reflect**2).angle() / 2, system.phase_bits)
@@ -157,12 +157,12 @@ def surface_gradient(
     """The weighted gain's gradient in Φ, (D, S, 2, G, B, B), at `links` or the holders' `rows`."""
     rows = of_user(links.rows, user) if rows is None else rows
     pull = laid_out(system, rows * weight[..., None])
-    towards = physics.product(links.bs_ris.transpose(2, 3), pull[..., None])  # (D, S, N, K, 1)
+    towards = product(links.bs_ris.transpose(2, 3), pull[..., None])  # (D, S, N, K, 1)
     on_side = physics.user_sector(system)[user][..., None] == torch.arange(2)
     leaving = laid_out(system, of_user(channels.ris_user, user))[:, :, :, None]
     leaving = leaving * laid_out(system, on_side.to(pull))[..., None]  # (D, S, N, 2, K)
     blocks = (system.groups, system.group_size)
-    return physics.product(
+    return product(
         leaving.unflatten(-1, blocks).movedim(2, -1),
         towards[..., None, :, 0].unflatten(-1, blocks).movedim(2, -2),
     )
@@ -183,7 +183,7 @@ def grid_fields(
 ) -> Tensor:
     """√ω_n·g_n at each antenna and height, (D, N, S, Q·M·2), as real and imaginary parts."""
     mix = (user[..., None] == torch.arange(system.users)).to(weight)
-    if system.ris != "none":
+    if system.has_ris:
         through = of_user(physics.through_surface(system, channels.ris_user, scattering), user)
         mix = torch.cat([mix, torch.view_as_real(through).flatten(-2)], dim=-1)
     return (mix * weight.sqrt()[..., None]).transpose(1, 2).contiguous() @ grid.table

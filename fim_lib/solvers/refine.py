@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fim_lib.model import surface
-from fim_lib.model.metrics import circuit_power, stream_sinr
-from fim_lib.model.physics import Allocation, Channels, channel_rows, product, squared
+from fim_lib.model import access, surface
+from fim_lib.model.physics import Allocation, Channels, channel_rows
 from fim_lib.model.system import System
+from fim_lib.model.tensors import product, squared
 from fim_lib.solvers.assignment import budgeted
 from fim_lib.solvers.descent import Problem
 from fim_lib.solvers.moves import laid_out
@@ -128,7 +128,7 @@ def _decode(
     if span:
         angle = (height / span).sqrt().asin().clamp(0.02, math.pi / 2 - 0.02)
         height = span * (angle + lift / max(span, 1)).sin() ** 2
-    if system.ris != "none":
+    if system.has_ris:
         scattering = _moved_surface(system, scattering, change)
     rows = channel_rows(system, channels, laid_out(system, height), laid_out(system, scattering))
     rows, assigned = slot_rows(system, rows, start.user), (start.user < system.users).to(x)
@@ -160,11 +160,14 @@ def _value_and_slack(
     (height, beam, assigned, _), rows = _decode(system, channels, start, x)
     slots = system.users_per_subcarrier
     after = torch.ones(slots, slots, dtype=torch.bool).tril(-1)
-    cross, must_decode = stream_sinr(system, rows, beam, assigned, after)
+    after = after if system.multiple_access.cancels else after | after.mT
+    received, active = access.received_power(rows, beam, assigned), assigned.mT > 0
+    cross = access.stream_sinr(received, after, system.sic_residual, x.new_ones(1, 1))
+    must_decode = after & active[..., :, None] & active[..., None, :]
     own = cross.diagonal(dim1=-2, dim2=-1)
     rate = own.mT.log1p().flatten(2) / math.log(2)
     amplifiers = squared(beam).sum((2, 3, 4)) / system.amplifier_efficiency
-    efficiency = rate.sum(-1) / (circuit_power(system, height) + amplifiers)
+    efficiency = rate.sum(-1) / (system.circuit_power(height) + amplifiers)
 
     slacks = [torch.ones_like(x[..., :1])]
     if system.min_rate:

@@ -58,7 +58,7 @@ def breadth(system: System) -> float:
     With no energy split there are fewer hills. In a very large system they are of nearly equal
     height, and a start is dear.
     """
-    if system.ris == "none":
+    if not system.has_ris:
         return 0.6
     size = system.users * system.subcarriers * system.ris_elements * system.antennas
     return (0.6 if system.ris == "reflect" else 1.0) * min(1.0, math.sqrt(2**16 / size))
@@ -139,7 +139,7 @@ def climb(
             promise = value + (keep > 4) * (value - last).abs() / 2
         order = distinct_leaders(promise, traits(user, height), keep)
         point, stride = Point(*(pick(part, order) for part in point)), pick(stride, order)
-        if system.ris != "none":
+        if system.has_ris:
             scattering, rows = point.scattering, None
             if sweep >= 2:  # Any sooner, and the starts would lose their variety.
                 turn, rows = moves.best_turn(system, links, user, weight)
@@ -170,7 +170,7 @@ def exchanges(
     favour[:, 1:].scatter_(2, handed, 1e30)
     favour = favour.unflatten(2, links.gain.shape[2:])
     point = start_at(system, best.height, best.scattering, links.gain, favour)
-    if system.ris == "none":
+    if not system.has_ris:
         return point
     gradient = moves.surface_gradient(system, channels, links, point.user, point.weight)
     moved = moves.move_surface(system, point.scattering, gradient)

@@ -51,10 +51,10 @@ def _narrower(system: System) -> list[System]:
     if system.min_rate and system.users > system.users_per_subcarrier * system.subcarriers:
         return []  # None of them is feasible.
     hard = closed_form_obstacle(system) is not None
-    changes: list[dict] = [{"ris": "reflect"}] if system.ris == "star" else []
+    changes: list[dict] = [{"ris": "reflect"}] if system.splits_energy else []
     if system.morphing_range_wavelengths and (hard or system.morphing_power_w):
         changes.append({"morphing_range_wavelengths": 0})
-    if hard and system.ris != "none":
+    if hard and system.has_ris:
         sizes = range(1, system.group_size)
         changes += [{"group_size": size} for size in sizes if system.group_size % size == 0]
     if system.min_rate and system.users_per_subcarrier > 1 and system.users <= system.subcarriers:
@@ -81,7 +81,7 @@ def _optimum(
         closed = _optimum(system.replace(access="noma", min_rate=0), channels, effort, known)
         best = general.general(system, channels, closed, effort)
     else:
-        reflected = rivals[0] if rivals and system.ris == "star" else None
+        reflected = rivals[0] if rivals and system.splits_energy else None
         best = search.search(system, channels, effort, reflected)
     for rival in rivals:
         best = general.better_of(system, channels, best, rival)
