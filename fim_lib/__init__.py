@@ -4,7 +4,8 @@ from importlib import import_module
 from types import ModuleType
 
 from fim_lib.analysis import statistics
-from fim_lib.analysis.compare import compare, summarise
+from fim_lib.analysis.compare import compare
+from fim_lib.analysis.summary import summarise
 from fim_lib.io.export import export
 from fim_lib.io.files import load, save
 from fim_lib.io.latex import to_latex

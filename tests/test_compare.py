@@ -64,7 +64,14 @@ def test_a_failing_method_is_named_and_spoils_no_other(table, tmp_path, method, 
         mixed = fim.compare(SYSTEM, CHANNELS, {"bad": method, "quiet": quiet})
     assert message in mixed.error.sel(scheme="bad").item()
     assert not mixed.feasible.sel(scheme="bad").any()
-    assert (mixed.feasible_energy_efficiency.sel(scheme="bad") == 0).all()
+    assert (
+        mixed[["feasible_energy_efficiency", "feasible_objective"]]
+        .sel(scheme="bad")
+        .isnull()
+        .to_array()
+        .all()
+    )
+    assert fim.summarise(mixed).loc["bad"].drop(["baseline", "error"]).isna().all()
     alone, beside = (t.sel(scheme="quiet").drop_vars("seconds_per_draw") for t in (table, mixed))
     xr.testing.assert_equal(alone, beside)
     fim.save(mixed, tmp_path / "table.nc")
@@ -106,7 +113,7 @@ def test_a_users_scorer_replaces_ours_and_solve_is_then_no_optimum():
     assert np.isnan(summary.share_of_optimum.item())
 
 
-def test_the_summary_agrees_with_scipys_bootstrap(table):
+def test_the_summary_agrees_with_scipys_t_test(table):
     row = fim.summarise(table).loc["quiet"]
     mine, optimum, _ = table.feasible_energy_efficiency.values
     assert row.baseline == "solver"
@@ -115,9 +122,46 @@ def test_the_summary_agrees_with_scipys_bootstrap(table):
         (mine, [row.feasible_energy_efficiency, row.low, row.high]),
         (mine - optimum, [row.difference, row.difference_low, row.difference_high]),
     ]:
-        peer = scipy.stats.bootstrap((values,), np.mean, method="percentile", rng=0)
-        expected = [values.mean(), *peer.confidence_interval]
-        np.testing.assert_allclose(ends, expected, atol=0.25 * peer.standard_error)
+        peer = scipy.stats.ttest_1samp(values, 0).confidence_interval()
+        np.testing.assert_allclose(ends, [values.mean(), *peer])
+
+
+def test_a_failure_shows_the_line_of_the_users_code():
+    def typo(system, channels):
+        return fim.solve(system, channels.no_such_variable)
+
+    line = typo.__code__.co_firstlineno + 1
+    with pytest.warns(UserWarning, match=rf"(?s)line {line}, in typo.*channels.no_such_variable"):
+        fim.compare(SYSTEM, CHANNELS, {"typo": typo})
+
+
+def test_a_scheme_is_picked_by_keyword(table):
+    assert dict(table.sel(scheme="quiet").energy_efficiency.sizes) == {"draw": 30}
+
+
+def test_any_metric_can_be_summarised(table):
+    summary = fim.summarise(table, metric="total_power")
+    np.testing.assert_allclose(summary.total_power, table.total_power.mean("draw"))
+    assert summary.attrs["units"]["low"] == "W" and summary.attrs["label"] == "Total power"
+    assert summary.share_of_optimum.equals(fim.summarise(table).share_of_optimum)
+    assert len(fim.summarise(table, metric="rate")) == 4 * 4 * 3
+    with pytest.raises(ValueError, match="did you mean 'sum_rate'"):
+        fim.summarise(table, metric="sumrate")
+
+
+def test_least_power_ranks_the_lower_first_and_charges_an_infeasible_draw_the_budget():
+    system = SYSTEM.replace(objective="transmit_power", min_rate=(1e-9, 0, 0, 0), access="oma")
+    served = BEST.assign(
+        assigned=(BEST.user == 0) & (BEST.assigned | True), beam=BEST.beam * 0 + 0.1
+    )
+    methods = {
+        scale: lambda s, c, scale=scale: served.assign(beam=served.beam * float(scale))
+        for scale in ("1", "2", "0")
+    }
+    summary = fim.summarise(fim.compare(system, CHANNELS, methods), optimum="1")
+    np.testing.assert_allclose(summary.feasible_objective, [0.16, 0.64, 40])
+    np.testing.assert_allclose(summary.share_of_optimum, [1, 0.25, 0.004])
+    assert summary.attrs["label"] == "Transmit power"
 
 
 def test_without_solve_the_baseline_is_the_first_method(table):

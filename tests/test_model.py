@@ -249,6 +249,11 @@ def test_a_malformed_allocation_is_refused_by_name(spoil, message):
         ({"subcarriers": True}, "subcarriers"),
         ({"users_transmit": 0, "users_reflect": 0}, "no user"),
         ({"group_size": 3}, "group_size=3"),
+        ({"access": "NOMA"}, "did you mean 'noma'"),
+        ({"min_rate": (1, 1)}, "min_rate has 2 entries for 4 users"),
+        ({"user_weights": (0, 0, 0, 0)}, "all 0"),
+        ({"objective": "transmit_power"}, "needs a min_rate"),
+        ({"ris_position_m": (0, 10)}, "wrong side"),
     ],
 )
 def test_an_impossible_system_is_refused_by_name(changes, message):
@@ -259,3 +264,57 @@ def test_an_impossible_system_is_refused_by_name(changes, message):
 def test_a_request_that_cannot_fit_is_refused_with_its_size():
     with pytest.raises(MemoryError, match=r"would need [\d,.]+ GB"):
         fim.draw_channels(fim.System(), draws=10**11)
+
+
+def test_the_ris_moves_while_the_users_stay():
+    here = fim.System(users_transmit=0, bs_position_m=(1, 2, 10), user_centre_m=(50, 2))
+    here = here.replace(ris_position_m=(10, 9, 3), rician_factor=1e12)
+    there = here.replace(ris_position_m=(45, 9, 3))
+    first, second = (fim.draw_channels(system, 20) for system in (here, there))
+    xr.testing.assert_equal(first.direct_gain, second.direct_gain)
+    metre = (0.03 / (4 * np.pi)) ** 2
+    to_user = np.sqrt((second.user_x - 45) ** 2 + (second.user_y - 9) ** 2 + 3**2)
+    np.testing.assert_allclose(abs(second.ris_user) ** 2 / (metre * to_user**-2.2), 1, rtol=1e-4)
+    hop = np.array([44, 7, -7])
+    sight = second.isel(ris_path=-1, draw=0, subcarrier=0, element=0)
+    assert abs(sight.bs_ris_gain.item()) ** 2 == pytest.approx(metre * (hop @ hop) ** -1.1)
+    assert np.tan(sight.bs_ris_azimuth.item()) == pytest.approx(7 / 44)
+    assert np.cos(sight.bs_ris_elevation.item()) == pytest.approx(-7 / np.sqrt(hop @ hop))
+
+
+def test_each_objective_and_the_rate_targets_by_hand():
+    weights, targets = np.array([1, 0, 2, 0.5]), np.array([1, 0, 30, 0.5])
+    plain = fim.System(access="sdma", min_rate=targets)
+    channels, allocation = fim.draw_channels(plain, 5), reference.any_allocation(plain, 5)
+    each = reference.score(plain.replace(min_rate=0), channels, allocation)
+    rate = np.array([np.log2(1 + one["sinr"]).sum(1) for one in each])
+    power = np.array([one["total_power"] for one in each])
+    expected = {
+        "energy_efficiency": rate @ weights / power,
+        "sum_rate": rate @ weights,
+        "max_min_rate": (rate[:, [0, 2, 3]] / weights[[0, 2, 3]]).min(1),
+        "transmit_power": 0.4 * (power - plain.static_power_w),
+    }
+    for objective, values in expected.items():
+        weighted = {} if objective == "transmit_power" else {"user_weights": weights}
+        metrics = fim.evaluate(plain.replace(objective=objective, **weighted), channels, allocation)
+        np.testing.assert_allclose(metrics.objective, values)
+    shortfall = 1 - (rate[:, [0, 2, 3]] / targets[[0, 2, 3]]).min(1)
+    np.testing.assert_allclose(metrics.violation.sel(constraint="min_rate"), shortfall)
+
+
+def test_channel_matrices_are_those_of_equation_1():
+    system = fim.System(**ODD)
+    channels, allocation = fim.draw_channels(system, 2), reference.any_allocation(system, 2)
+    matrices = fim.channel_matrices(system, channels, allocation[["height", "scattering"]])
+    draw = {name: values.values[1] for name, values in channels.items()}
+    rows = reference.rows(
+        system, draw, allocation.height.values[1], allocation.scattering.values[1]
+    )
+    np.testing.assert_allclose(matrices.rows[1], rows)
+    frozen = system.replace(morphing_range_wavelengths=0)
+    np.testing.assert_allclose(
+        fim.evaluate(frozen, matrices, allocation).rate,
+        fim.evaluate(system, channels, allocation).rate,
+    )
+    assert set(fim.channel_matrices(system, channels)) == {"direct", "bs_ris", "ris_user"}

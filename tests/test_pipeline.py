@@ -6,16 +6,12 @@ import sys
 from pathlib import Path
 
 import nbformat
-import numpy as np
 import pandas as pd
 import pypandoc
 import pytest
-import xarray as xr
 from profiles import project
-from scipy import stats
 
 import fim_lib as fim
-from fim_lib.analysis.statistics import interval, ratio_interval
 from fim_lib.report import pipeline, rendering
 from fim_lib.report.presenting import markdown_table
 from fim_lib.store.profile import read_profile
@@ -68,18 +64,6 @@ def test_the_paper_profile_is_table_1():
     study = fim.Study("paper")
     assert (study.system, study.training) == (fim.System(), fim.Training())
     assert study.training.episodes == 8000 and len(study.seeds) >= 5 and study.draws >= 500
-
-
-def test_intervals_match_scipy_and_never_skip_a_failure():
-    a, b = np.random.default_rng(0).gamma(2, size=(2, 200))
-    first, second = (xr.DataArray(values, dims="draw") for values in (a, b))
-    for ours, statistic in [
-        (interval(first), lambda x, y: x.mean()),
-        (ratio_interval(first, second), lambda x, y: x.mean() / y.mean()),
-    ]:
-        theirs = stats.bootstrap((a, b), statistic, paired=True, method="percentile", rng=0)
-        np.testing.assert_allclose([ours.low, ours.high], theirs.confidence_interval, rtol=0.01)
-    assert interval(first.where(first > a.min()))["mean"].isnull()
 
 
 def test_a_label_in_a_table_stays_text():

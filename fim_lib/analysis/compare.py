@@ -1,18 +1,18 @@
-"""`compare` scores any methods on the same draws, and `summarise` reads its table."""
+"""`compare` scores any methods on the same draws."""
 
+import sysconfig
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
-from fim_lib.analysis.statistics import interval
-from fim_lib.model import datasets, evaluation
+from fim_lib.model import datasets, evaluation, pairing
 from fim_lib.model.channels import estimate_channels
 from fim_lib.model.memory import require_memory
-from fim_lib.model.settings import refuse_unknown
 from fim_lib.model.system import System
 from fim_lib.solvers.solve import solve
 
@@ -40,16 +40,13 @@ def _require_metrics(metrics: xr.Dataset, draws: int) -> None:
             )
 
 
-def _silence(system: System, draws: int) -> xr.Dataset:
-    """An allocation that sends nothing."""
-    links = (draws, system.users, system.subcarriers)
-    arrays = {
-        "height": np.zeros((draws, system.antennas)),
-        "beam": np.zeros((*links, system.antennas)),
-        "assigned": np.zeros(links),
-        "scattering": np.zeros((draws, 2, system.ris_elements, 1, 1)),
-    }
-    return datasets.make_dataset(system, arrays)
+def _failure(error: BaseException) -> str:
+    """An error with the last line of the user's own code that led to it."""
+    libraries = *map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1])
+    frames = traceback.extract_tb(error.__traceback__)[2:]  # Past `compare` and its first call.
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    where = "".join(traceback.format_list(own[-1:])).rstrip()
+    return f"{type(error).__name__}: {error}" + (f"\n{where}" if where else "")
 
 
 def _unknown(variable: xr.DataArray) -> xr.DataArray:
@@ -64,14 +61,13 @@ def compare(
 ) -> xr.Dataset:
     """Run each method `(system, channels) -> allocation` on the same draws and score it.
 
-    Returns `evaluate`'s metrics over `scheme` and `draw`, with `feasible_energy_efficiency`, and
-    per method `seconds_per_draw` (wall clock) and `error`. Methods see `estimate_channels` and are
-    scored on the truth. One that raises, returns a wrong shape or changes its input is named in a
-    warning and in `error`; it is infeasible on every draw and its other metrics are NaN.
+    Returns `evaluate`'s metrics over `scheme` and `draw`, with `feasible_energy_efficiency` and
+    `feasible_objective`, and per scheme `seconds_per_draw` (wall clock) and `error`. Methods see
+    `estimate_channels` and are scored on the truth. One that raises, returns a wrong shape or
+    changes its input has no score: its metrics are NaN, and a warning and `error` give the line.
 
     Pass `evaluate=` to score with your own power terms or constraints. `is_optimum` marks the
     entry that is `fim.solve` itself, unless the scorer is replaced: `solve` knows nothing of yours.
-
     """
     if not isinstance(methods, Mapping) or not methods:
         raise TypeError('methods must map names to functions, such as {"solver": fim.solve}')
@@ -81,10 +77,12 @@ def compare(
         if not callable(method):
             raise TypeError(f"method {name!r} is a {type(method).__name__}, not a function")
     datasets.channel_arrays(system, channels)  # Bad channels are no method's fault.
+    pairing.require_truth(channels)
+    channels = pairing.aligned(channels)
     draws = len(datasets.draw_labels(channels))
     results = 32 * len(methods) * draws * (system.users * system.subcarriers + 8)
     require_memory(2 * channels.nbytes + results, f"{len(methods)} methods on {draws:,} draws")
-    seen = estimate_channels(system, channels)
+    seen = estimate_channels(system, channels).assign_attrs(shown=1)
 
     scored: dict[str, xr.Dataset] = {}
     seconds, errors = dict.fromkeys(methods, np.nan), dict.fromkeys(methods, "")
@@ -93,69 +91,38 @@ def compare(
             allocation, took = _decide(method, system, seen)
             metrics = evaluate(system, channels, allocation)
         except (Exception, SystemExit) as error:
-            errors[name] = f"{type(error).__name__}: {error}"
+            errors[name] = _failure(error)
             warnings.warn(f"method {name!r} failed: {errors[name]}", stacklevel=2)
         else:
             _require_metrics(metrics, draws)
             scored[name], seconds[name] = metrics, took / draws
     if len(scored) < len(methods):
-        like = [*scored.values()] or [
-            evaluation.evaluate(system, channels, _silence(system, draws))
-        ]
+        silence = datasets.completed(system, channels, xr.Dataset())
+        like = [*scored.values()] or [evaluation.evaluate(system, channels, silence)]
         blank = like[0].map(_unknown, keep_attrs=True)
         scored = {name: scored.get(name, blank) for name in methods}
 
     table = xr.concat(scored.values(), "scheme", "all", "minimal", "override", join="exact")
-    counted = table["energy_efficiency"].where(table["feasible"], 0.0)
     optimum = [method is solve and evaluate is evaluation.evaluate for method in methods.values()]
-    return table.assign(
+    table = table.assign(
         is_optimum=("scheme", optimum),
-        feasible_energy_efficiency=counted.assign_attrs(units="bit/J/Hz"),
         seconds_per_draw=("scheme", list(seconds.values()), {"units": "s"}),
         error=("scheme", list(errors.values())),
-    ).assign_coords(scheme=list(methods))
+    )
+    return with_feasible_scores(system, table.assign_coords(scheme=list(methods)))
 
 
-def summarise(
-    table: xr.Dataset, baseline: str | None = None, optimum: str | None = None
-) -> pd.DataFrame:
-    """One row per method of a `compare` table, and per point if it is a sweep.
-
-    `feasible_energy_efficiency` is the mean over draws, within `low` and `high` (95%, bootstrap).
-    `difference` is paired, draw by draw, against `baseline`: by default the optimum, or else the
-    first method. `share_of_optimum` is the ratio of means to `optimum`, by default the entry that
-    is `fim.solve`. Without such an entry, or where it scores 0, the share is NaN.
-    """
-    if not isinstance(table, xr.Dataset) or not {"scheme", "draw"} <= set(table.dims):
-        raise TypeError("summarise takes a table from compare, over 'scheme' and 'draw'")
-    names = table["scheme"].values.tolist()
-    if optimum is None and "is_optimum" in table:
-        marked = (name for name in names if table["is_optimum"].sel(scheme=name).all())
-        optimum = next(marked, None)
-    baseline = baseline or optimum or names[0]
-    refuse_unknown([baseline, optimum or baseline], names, "scheme")
-
-    efficiency = table["feasible_energy_efficiency"].transpose(..., "scheme", "draw")
-    efficiency = efficiency.reset_coords(drop=True)
-    own = interval(efficiency)
-    paired = interval(efficiency - efficiency.sel(scheme=baseline, drop=True))
-    best = own["mean"].sel(scheme=optimum, drop=True) if optimum else xr.DataArray(np.nan)
-    estimates = {
-        "feasible_energy_efficiency": own["mean"],
-        "low": own["low"],
-        "high": own["high"],
-        "difference": paired["mean"],
-        "difference_low": paired["low"],
-        "difference_high": paired["high"],
-    }
-    others = {
-        "baseline": baseline,
-        "share_of_optimum": own["mean"] / best.where(best > 0),
-        "feasible_share": table["feasible"].mean("draw"),
-        "seconds_per_draw": table["seconds_per_draw"],
-        "error": table["error"],
-    }
-    columns = xr.Dataset(estimates | others).reset_coords(drop=True)
-    summary = columns.to_dataframe(own["mean"].dims)
-    summary.attrs["units"] = dict.fromkeys(estimates, "bit/J/Hz") | {"seconds_per_draw": "s"}
-    return summary
+def with_feasible_scores(system: System, table: xr.Dataset) -> xr.Dataset:
+    """`table` with the scores that count an infeasible draw as the worst; a failure stays NaN."""
+    goal, efficiency = system.goal, table["energy_efficiency"]
+    about = {"units": goal.units, "long_name": goal.label}
+    objective = (efficiency if goal.label == "EE" else table["objective"]).assign_attrs(about)
+    stands = table["feasible"] | (table["error"] != "")
+    counted = objective.where(stands, goal.infeasible)
+    return table.assign(
+        objective=objective,
+        feasible_energy_efficiency=efficiency.where(stands, 0.0).assign_attrs(units="bit/J/Hz"),
+        feasible_objective=counted.assign_attrs(
+            about, better="lower" if goal.minimise else "higher"
+        ),
+    )

@@ -1,45 +1,38 @@
-"""Bootstrap intervals over seeds or draws, and where a training curve ends."""
-
-from collections.abc import Callable
+"""Student's intervals over seeds or draws, and where a training curve ends."""
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.special import stdtrit
 
-RESAMPLES = 2000
 LEVEL = 0.95
 
 
-def _bootstrap(combine: Callable[..., np.ndarray], dim: str, *samples: xr.DataArray) -> xr.Dataset:
-    """The percentile interval of `combine` of the samples' means, resampling them together."""
-    samples = tuple(one.transpose(..., dim) for one in xr.broadcast(*samples))
-    count, rng = samples[0].sizes[dim], np.random.default_rng(0)
-    columns = [one.values.astype(float) for one in samples]
-    resampled = []
-    with np.errstate(invalid="ignore", divide="ignore"):
-        for _ in range(RESAMPLES // 100):
-            picks = rng.integers(count, size=(100, count))
-            shares = np.stack([np.bincount(row, minlength=count) for row in picks], 1) / count
-            resampled.append(combine(*(values @ shares for values in columns)))
-        tails = [(1 - LEVEL) / 2, (1 + LEVEL) / 2]
-        low, high = np.quantile(np.concatenate(resampled, -1), tails, axis=-1)
-        mean = combine(*(values.mean(-1) for values in columns))
-    like = samples[0].isel({dim: 0}, drop=True)
-    ends = {"mean": mean, "low": np.minimum(low, mean), "high": np.maximum(high, mean)}
-    return xr.Dataset({name: like.copy(data=values) for name, values in ends.items()})
+def _around(centre: xr.DataArray, errors: xr.DataArray, dim: str) -> xr.Dataset:
+    """`centre` ± t·s/√n, where s is the standard deviation of n `errors` whose mean is 0."""
+    count = errors.sizes[dim]
+    with np.errstate(invalid="ignore"):
+        variance = (errors**2).sum(dim, skipna=False) / (count - 1)
+    half = stdtrit(count - 1, (1 + LEVEL) / 2) * (variance / count) ** 0.5
+    return xr.Dataset({"mean": centre, "low": centre - half, "high": centre + half})
 
 
 def interval(values: xr.DataArray, dim: str = "draw") -> xr.Dataset:
-    """The `mean` over `dim`, with the `low` and `high` ends of its 95% interval.
+    """The `mean` over `dim`, with the `low` and `high` ends of Student's 95% interval.
 
-    For a paired difference, pass the difference. A NaN is never skipped: it gives NaN.
+    For a paired difference, pass the difference. A NaN is never skipped: it gives NaN. One sample
+    has no interval, so its ends are NaN.
     """
-    return _bootstrap(lambda mean: mean, dim, values)
+    mean = values.astype(float).mean(dim, skipna=False)
+    return _around(mean, values - mean, dim)
 
 
 def ratio_interval(values: xr.DataArray, reference: xr.DataArray, dim: str = "draw") -> xr.Dataset:
-    """The same for mean(values)/mean(reference), on paired samples: a share of the optimum."""
-    return _bootstrap(np.divide, dim, values, reference)
+    """The same for mean(values)/mean(reference) on paired samples, by the delta method."""
+    values, reference = xr.broadcast(values.astype(float), reference.astype(float))
+    scale = reference.mean(dim, skipna=False)
+    ratio = values.mean(dim, skipna=False) / scale
+    return _around(ratio, (values - ratio * reference) / scale, dim)
 
 
 def describe(estimate: xr.Dataset, style: str = ".2f") -> str:

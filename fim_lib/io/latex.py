@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from fim_lib.analysis.compare import summarise
+from fim_lib.analysis.summary import summarise
 from fim_lib.io.files import atomic
 from fim_lib.model.system import System
 

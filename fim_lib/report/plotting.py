@@ -12,6 +12,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from fim_lib.analysis.statistics import interval
+from fim_lib.analysis.summary import metric_label
 
 COLUMN, PAGE = 3.5, 7.16  # inches
 
@@ -95,6 +96,15 @@ def palette(labels: Any) -> dict[Any, str]:
     return {label: look["color"] for label, look in looks(labels).items()}
 
 
+def axis_label(values: xr.DataArray) -> str | None:
+    """A quantity's name and unit. One that follows the system's objective names itself."""
+    name, units = str(values.name), values.attrs.get("units", "1")
+    if name in LABELS and "long_name" not in values.attrs:
+        return LABELS[name]
+    unit = "dimensionless" if units == "1" else units
+    return None if values.name is None else f"{metric_label(values)} ({unit})"
+
+
 def curves(axes: Axes, values: xr.DataArray, x: str, hue: str, over: str = "draw") -> None:
     """One line per `hue`: the mean over seeds or draws, in its 95% band."""
     band = interval(values, over)
@@ -104,14 +114,14 @@ def curves(axes: Axes, values: xr.DataArray, x: str, hue: str, over: str = "draw
         line = one["mean"].to_series()
         sns.lineplot(x=line.index, y=line.values, label=str(label), ax=axes, mew=0, **look)
         axes.fill_between(one[x], one["low"], one["high"], color=look["color"], alpha=0.15, lw=0)
-    axes.set(xlabel=LABELS.get(x, x), ylabel=LABELS.get(str(values.name), values.name))
+    axes.set(xlabel=LABELS.get(x, x), ylabel=axis_label(values))
 
 
 def optimum_lines(axes: Axes, optimum: xr.DataArray, hue: str | None = None) -> None:
     """The solver's mean over seeds as a level line; one per `hue` where the systems differ."""
     means = optimum.mean("seed")
     shared = hue is None or float(means.max() - means.min()) < 1e-9
-    axes.plot([], [], color="black", lw=0.7, label="optimum")
+    axes.plot([], [], color="black", lw=0.7, label="best found")
     if shared:
         axes.axhline(float(means.mean()), color="black", lw=0.7)
     else:
