@@ -89,7 +89,7 @@ def unfold(system: System, channels: Channels, weights: Tensor) -> tuple[Allocat
     height = span * w["lift"].sigmoid()[:, None].expand(len(gains), -1, system.antennas)
     blocks = _first_surface(system, channels, height, shares / gains)
     scattering = moves.align(system, blocks * phasor(w["turn"]).view(-1, 1, 1, 1, 1))
-    user, gain = moves.holders(gains, shares / gains)
+    user, gain = moves.strongest(gains, shares / gains)
 
     def worth(gain: Tensor, layer: int) -> Tensor:
         """ω, in place of water-filling. Greed 0 is its form at high SNR, and greed 1 at low."""
@@ -103,7 +103,7 @@ def unfold(system: System, channels: Channels, weights: Tensor) -> tuple[Allocat
             peak = moves.best_heights(system, grid, fields)
             height = torch.lerp(height, peak, 1 + w["height_stride"][layer, :, None]).clamp(0, span)
         links = moves.links_at(system, channels, height, scattering)
-        user, gain = moves.holders(links.gain)
+        user, gain = moves.strongest(links.gain)
         if layer + 1 < LAYERS:
             weight = worth(gain + 1e-100, layer + 1)
             if system.ris != "none":

@@ -7,7 +7,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from fim_lib.model import datasets, physics, surface
+from fim_lib.model import datasets, pairing, physics, surface
 from fim_lib.model.memory import chunks
 from fim_lib.model.physics import Channels
 from fim_lib.model.system import System
@@ -134,8 +134,10 @@ def upper_bound(system: System, channels: xr.Dataset) -> xr.DataArray:
     account of them. SDMA can beat one user per subcarrier, so it is refused.
     """
     arrays = datasets.channel_arrays(system, channels)
-    if closed_form_obstacle(system.replace(min_rate=0)):
-        raise ValueError("upper_bound does not cover access='sdma' with users sharing a subcarrier")
+    pairing.require_truth(channels)
+    obstacle = closed_form_obstacle(system.model_copy(update={"min_rate": 0.0}))
+    if obstacle or system.objective != "energy_efficiency":
+        raise ValueError(f"upper_bound is not proven for {obstacle or system.objective}")
     size = moves.grid_size(system, POINTS_PER_WAVELENGTH)
     heights = torch.linspace(0, system.morphing_range_wavelengths, size, dtype=torch.float64)
     links, assignments = system.users * system.subcarriers, system.users ** _block_size(system)

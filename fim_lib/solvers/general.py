@@ -52,7 +52,7 @@ def screen(
         links = moves.links_at(system, channels, height, scattering)
         scene = assignment.look(system, links, height)
         found = assignment.improve(system, scene, user, 6 if sweep == 1 else 3, generator)
-        traits = search.traits(found.user.sort(2).values.flatten(2), height)
+        traits = search.signature(found.user.sort(2).values.flatten(2), height)
         order = search.distinct_leaders(found.value, traits, keep)
         height, scattering = pick(height, order), pick(scattering, order)
         links = moves.Links(*(pick(part, order) for part in links))

@@ -99,20 +99,23 @@ def of_user(values: Tensor, user: Tensor) -> Tensor:
     return values.gather(2, index)[:, :, 0]
 
 
-def holders(gain: Tensor, favour: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """On each subcarrier, the user with the largest `gain` times `favour`, and its gain."""
-    if favour is None:
+def strongest(gain: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """On each subcarrier, the user with the largest `gain` times `bias`, and its gain."""
+    if bias is None:
         largest, user = gain.max(2)
         return user, largest
-    user = (gain * favour).max(2).indices
+    user = (gain * bias).max(2).indices
     return user, of_user(gain[..., None], user)[..., 0]
 
 
 def gain_weights(system: System, gain: Tensor, height: Tensor) -> tuple[Tensor, Tensor]:
-    """EE (D, S) on gains (D, S, N), and ω: the circuit power that a unit of each gain is worth."""
-    power, efficiency = water_fill(system, gain, system.circuit_power(height))
-    worth = math.log(2) * efficiency[..., None] * (1 + power * gain)
-    return efficiency, power / worth.clamp(min=torch.finfo(gain.dtype).tiny)
+    """`water_fill`'s value (D, S) on gains (D, S, N), and ω: the rate's slope in each, over it.
+
+    Under EE, ω is the circuit power that a unit of gain pays for.
+    """
+    power, value = water_fill(system, gain, system.circuit_power(height))
+    scale = math.log(2) * value[..., None] * (1 + power * gain)
+    return value, power / scale.clamp(min=torch.finfo(gain.dtype).tiny)
 
 
 def align(system: System, blocks: Tensor) -> Tensor:
@@ -132,7 +135,7 @@ def align(system: System, blocks: Tensor) -> Tensor:
 
 
 def best_turn(system: System, links: Links, user: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The best common phasor (D, S, 2) for each sector, and the holders' rows once it is applied.
+    """The best common phasor (D, S, 2) for each sector, and the served rows once it is applied.
 
     The gradient finds this phase only slowly when the direct link is weak.
     """
@@ -154,13 +157,13 @@ def surface_gradient(
     weight: Tensor,
     rows: Tensor | None = None,
 ) -> Tensor:
-    """The weighted gain's gradient in Φ, (D, S, 2, G, B, B), at `links` or the holders' `rows`."""
+    """The weighted gain's gradient in Φ, (D, S, 2, G, B, B), at `links` or the served `rows`."""
     rows = of_user(links.rows, user) if rows is None else rows
-    pull = laid_out(system, rows * weight[..., None])
-    towards = product(links.bs_ris.transpose(2, 3), pull[..., None])  # (D, S, N, K, 1)
+    weighted = laid_out(system, rows * weight[..., None])
+    towards = product(links.bs_ris.transpose(2, 3), weighted[..., None])  # (D, S, N, K, 1)
     on_side = physics.user_sector(system)[user][..., None] == torch.arange(2)
     leaving = laid_out(system, of_user(channels.ris_user, user))[:, :, :, None]
-    leaving = leaving * laid_out(system, on_side.to(pull))[..., None]  # (D, S, N, 2, K)
+    leaving = leaving * laid_out(system, on_side.to(weighted))[..., None]  # (D, S, N, 2, K)
     blocks = (system.groups, system.group_size)
     return product(
         leaving.unflatten(-1, blocks).movedim(2, -1),
@@ -199,7 +202,8 @@ def best_heights(system: System, grid: Grid, fields: Tensor) -> Tensor:
     parts = fields.square().sum(1).unflatten(-1, (size, -1, 2))
     scores = parts[..., 0] + parts[..., 1]
     flat = 1e-9 * scores[..., :1, :]  # Rounding must not decide a tie.
-    scores = scores - system.morphing_power_w * grid.heights[:, None]
+    if system.objective == "energy_efficiency":
+        scores = scores - system.morphing_power_w * grid.heights[:, None]
     best = (scores - flat * torch.arange(size)[:, None]).max(-2, keepdim=True).indices
     centre = best.clamp(1, size - 2)
     left, middle, right = scores.gather(-2, centre + torch.tensor([[-1], [0], [1]])).split(1, -2)
