@@ -7,10 +7,12 @@ from fim_lib.analysis import statistics
 from fim_lib.analysis.compare import compare
 from fim_lib.analysis.summary import summarise
 from fim_lib.io.export import export
+from fim_lib.io.factory import read_scene
 from fim_lib.io.files import load, save
 from fim_lib.io.latex import to_latex
 from fim_lib.io.matrices import channels_from_matrices
-from fim_lib.io.rays import Rays, Scene, channels_from_rays, read_scene
+from fim_lib.io.rays import Rays, Scene, channels_from_rays
+from fim_lib.io.tracers import scene_from_deepmimo, scene_from_sionna
 from fim_lib.learning.gym_env import agent_method
 from fim_lib.learning.runs import Run, train
 from fim_lib.learning.settings import Training
@@ -54,6 +56,8 @@ __all__ = [
     "random_surfaces",
     "read_scene",
     "save",
+    "scene_from_deepmimo",
+    "scene_from_sionna",
     "score",
     "solve",
     "statistics",

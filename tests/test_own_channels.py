@@ -1,9 +1,11 @@
 """Users' ray-traced paths and matrices, against fields computed from distances alone."""
 
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
-import h5py
+import matio
 import numpy as np
 import pytest
 import scipy.io
@@ -71,16 +73,18 @@ def gaussian(seed, *shape):
     return np.random.default_rng(seed).normal(size=(*shape, 2)) @ [1, 1j]
 
 
-def test_rows_equal_the_field_between_the_physical_elements():
+@pytest.mark.parametrize("origin", ["first", "centre"])
+def test_rows_equal_the_field_between_the_physical_elements(origin):
     height = np.random.default_rng(0).random(6)
     blocks = 300 * gaussian(1, 2, 3, 2, 2)  # Large, so that both routes weigh alike.
     grid = np.array([[i % 3, 0, i // 3] for i in range(6)]) / 2
+    grid -= grid.mean(0) * (origin == "centre")
     antennas = BS + WAVELENGTH * (grid + np.outer(height, [0, 1, 0])) @ turned(40, -25, 70).T
     elements = RIS + WAVELENGTH * grid @ turned(10, 5, 30).T
     groups = [[0, 1, 2], [0, 2, 1]]
     channels = fim.channels_from_rays(
         SYSTEM,
-        SCENE,
+        SCENE._replace(phase_origin=origin),
         groups,
         bs_orientation_deg=(40, -25, 70),
         ris_orientation_deg=(10, 5, 30),
@@ -110,6 +114,25 @@ def test_a_user_with_no_path_at_all_has_a_zero_channel():
     assert metrics.energy_efficiency.item() == 0
 
 
+def test_padding_is_dropped():
+    """DeepMIMO pads with NaN, and Sionna with a gain of 0 and a delay of −1."""
+    padding = [[np.nan, 0], [np.nan, -1]] + 4 * [[np.nan, 0]]
+    padded = [fim.Rays(*map(np.append, rays, padding)) for rays in SCENE.direct[:2]]
+    channels = fim.channels_from_rays(
+        SYSTEM, SCENE._replace(direct=[*padded, fim.Rays()]), [0, 1, 2]
+    )
+    assert channels.equals(fim.channels_from_rays(SYSTEM, SCENE, [0, 1, 2]))
+
+
+def in_radians(rays):
+    return fim.Rays(*rays[:2], *np.radians(rays[2:]))
+
+
+IN_RADIANS = fim.Scene(
+    [*map(in_radians, SCENE.direct)], in_radians(SCENE.bs_ris), [*map(in_radians, SCENE.ris_user)]
+)
+
+
 def with_first(**changes):
     return SCENE._replace(direct=[SCENE.direct[0]._replace(**changes), *SCENE.direct[1:]])
 
@@ -127,7 +150,11 @@ def with_first(**changes):
         (with_first(gain=[1, np.nan, 1]), [0, 1, 2], {}, r"direct\[0\]: gain holds NaN"),
         (with_first(delay_s=[0, 0]), [0, 1, 2], {}, "delay_s has shape"),
         (with_first(delay_s=[50, 60, 70]), [0, 1, 2], {}, "give seconds"),
+        (with_first(delay_s=[0, 0, -1]), [0, 1, 2], {}, "between 0 and 1"),
         (with_first(departure_elevation_deg=[0, 0, 120]), [0, 1, 2], {}, "from the horizon"),
+        (with_first(gain=[-130, -135, -140]), [0, 1, 2], {}, "no passive path"),
+        (IN_RADIANS, [0, 1, 2], {}, "like radians"),
+        (SCENE._replace(phase_origin="center"), [0, 1, 2], {}, "did you mean 'centre'"),
     ],
 )
 def test_bad_rays_are_refused_by_name(scene, groups, options, message):
@@ -151,10 +178,19 @@ def folder(tmp_path):
 
 
 def test_a_folder_is_read_as_its_format_says(folder):
-    scene = fim.read_scene(folder)
+    with pytest.raises(ValueError, match="give transmit_power_dbm"):
+        fim.read_scene(folder)
+    scene = fim.read_scene(folder, transmit_power_dbm=30)
     assert [len(rays.gain) for rays in scene.direct] == [2, 0, 1]
     np.testing.assert_allclose(np.array(scene.direct[0])[:, 0], [0.01j, 2e-8, 30, 40, 10, 20])
     assert scene.bs_position_m.tolist() == [1, 2, 3]
+
+
+def test_the_factorys_dipoles_and_carrier_are_taken_out(folder):
+    """At 60° of elevation a half-wave dipole has 2.15 − 7.58 dBi; 3 m lose 41.99 dB at 1 GHz."""
+    (folder / "Info_BR.txt").write_text(f"0 {3 / LIGHT} {2 * (2.15 - 7.58) - 41.99} 0 60 180 -60")
+    (gain,) = fim.read_scene(folder).bs_ris.gain
+    assert gain == pytest.approx(WAVELENGTH / (4 * np.pi * 3), rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +215,7 @@ def test_the_factory_lines_of_sight_agree_with_its_positions():
     if not folder.is_dir():
         pytest.skip("set FIM_FACTORY_DATA to the data of github.com/WiSeCom-Lab/RIS-ray-tracing")
     scene = fim.read_scene(folder)
-    users, bs, ris = scene[3:]
+    users, bs, ris = scene[3:6]
     ends = [(scene.bs_ris, bs, ris)]
     ends += [(rays, bs, user) for rays, user in zip(scene.direct, users, strict=True)]
     ends += [(rays, ris, user) for rays, user in zip(scene.ris_user, users, strict=True)]
@@ -188,6 +224,10 @@ def test_the_factory_lines_of_sight_agree_with_its_positions():
         assert delay * LIGHT == pytest.approx(np.linalg.norm(end - start), abs=1e-3)
         error = np.array(seen) - [*angles(end - start), *angles(start - end)]
         assert np.abs((error + 180) % 360 - 180).max() < 0.01
+        assert abs(gain) == pytest.approx(
+            WAVELENGTH / (4 * np.pi * delay * LIGHT), rel=1e-3
+        )  # Friis
+        assert (np.abs(rays.gain) * rays.delay_s).max() < 1.001 * abs(gain) * delay
         # Phase falls with delay, as we assume, though at the rate of a 1 GHz carrier.
         assert abs(np.angle(gain * np.exp(2j * np.pi * 1e9 * delay))) < 1e-3
     with pytest.raises(ValueError, match="is on the reflect side"):
@@ -203,10 +243,10 @@ LINKS = {
 }
 
 
-def save_matlab_hdf5(path, arrays):
-    with h5py.File(path, "w", userblock_size=512) as file:
-        for name, values in arrays.items():
-            file[name] = np.rec.fromarrays([values.real.T, values.imag.T], names="real,imag")
+def save_each(folder, arrays):
+    folder.mkdir()
+    for name, values in arrays.items():
+        np.save(folder / f"{name}.npy", values)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +254,8 @@ def save_matlab_hdf5(path, arrays):
     [
         ("c.npz", lambda p, a: np.savez(p, **a)),
         ("c.mat", scipy.io.savemat),
-        ("c.mat", save_matlab_hdf5),
+        ("c.mat", matio.save_to_mat),
+        ("folder", save_each),
     ],
 )
 def test_physical_matrices_give_the_physical_row(tmp_path, name, save):
@@ -254,7 +295,8 @@ def test_trailing_axes_that_matlab_dropped_are_restored(tmp_path):
         (RIGID, {"B": np.array([{}])}, {}, "allow_pickle=False"),
         (RIGID, {"B": ARRAYS["B"][0]}, {"bs_ris": ("B", "antenna")}, "no axis is named 'element'"),
         (RIGID, {}, {"bs_ris": ("B", "elements antenna")}, "did you mean 'element'"),
-        (RIGID, {}, {"bs_ris": ("B", "draw element antenna")}, "3 axes are named"),
+        (RIGID, {}, {"bs_ris": ("B", "subcarrier element antenna")}, "3 axes are named"),
+        (RIGID, {"B": gaussian(0, 6, 1, 4)}, {}, "2 axes are named"),
         (RIGID, {}, {"bs_ris": ("G", "element antenna")}, "unknown array 'G'"),
         (RIGID, {}, {"bs_ris": None}, "give both"),
     ],
@@ -268,3 +310,96 @@ def test_bad_matrices_are_refused_by_name(tmp_path, system, arrays, links, messa
 def test_the_axis_order_is_never_guessed():
     with pytest.raises(TypeError, match="direct needs a name and an axis order"):
         fim.channels_from_matrices(RIGID, ARRAYS, **LINKS | {"direct": "D"}, convention="paper")
+
+
+PAIR = RIGID.replace(ris="none", users_reflect=1, antennas_x=2, subcarriers=1)
+H = gaussian(6, 2, 4)
+
+
+def imported(source, name="H", axes="user antenna"):
+    channels = fim.channels_from_matrices(PAIR, source, direct=(name, axes), convention="paper")
+    return channels.direct.values[:, :, 0]
+
+
+def cells(*parts):
+    row = np.empty((1, len(parts)), object)
+    for place, part in enumerate(parts):
+        row[0, place] = part
+    return row
+
+
+@pytest.mark.parametrize("version", ["v7", "v7.3"])
+def test_every_form_in_a_workspace_gives_the_matrix(tmp_path, version):
+    workspace = {
+        "label": np.array([["a MATLAB string object"]], np.dtypes.StringDType()),
+        "H": H,
+        "h1": H[:1].T,
+        "h2": H[1:].T,
+        "setup": {"H": H, "inner": {"trials": cells(2 * H, H)}},
+        "runs": np.array([[(2 * H,), (H,)]], [("H", object)]),
+        "trials": cells(H, 2 * H),
+        "each": cells(H[:1], H[1:]),
+        "spare": H[None, :, None],
+        "thin": scipy.sparse.csc_array(H),
+        "note": np.array(["abcd", "efgh"]),
+    }
+    matio.save_to_mat(path := tmp_path / "w.mat", workspace, version)
+    parts = ["setup.H", "setup.inner.trials{2}", "runs(2).H", "trials{1}", "trials{1, 1}"]
+    for name in ["H", ["h1", "h2"], "each", "spare", "thin", *parts]:
+        np.testing.assert_array_equal(imported(path, name), [H], err_msg=str(name))
+    np.testing.assert_array_equal(imported(path, "trials", "draw user antenna"), [H, 2 * H])
+    refused = dict.fromkeys(["note", "label", "setup"], "not an array of numbers") | {
+        "trials{0}": "no cell or struct 0",
+        "trials{3}": "no cell or struct 3",
+        "H(1)": "no cell or struct 1",
+        "runs.H": "not a single struct",
+        "setup.G": "unknown field 'G'",
+        "trial": "did you mean 'trials'",
+        "H'": "expected a name such as",
+    }
+    for name, message in refused.items():
+        with pytest.raises(ValueError, match=message):
+            imported(path, name)
+    path.write_bytes(path.read_bytes()[:300])
+    with pytest.raises(ValueError, match="w.mat: the file is damaged"):
+        imported(path)
+
+
+@pytest.mark.skipif(not shutil.which("octave"), reason="needs Octave")
+def test_octaves_files_are_read_or_say_how_to_save(tmp_path):
+    theirs, ours = ["text", "binary", "hdf5", "zip"], ["v7", "v6", "v4"]
+    saves = "".join(f"save -{form} {form}.mat H;" for form in theirs + ours)
+    script = f"H = [1 2 3 4; 5 6 7 8i]; {saves}"
+    subprocess.run(["octave", "-qf", "--eval", script], cwd=tmp_path, check=True)
+    for form in ours:
+        assert imported(tmp_path / f"{form}.mat").tolist() == [[[1, 2, 3, 4], [5, 6, 7, 8j]]]
+    for form in theirs:
+        with pytest.raises(ValueError, match="in Octave, save with -v7"):
+            imported(tmp_path / f"{form}.mat")
+
+
+def test_tensors_npy_files_and_sionnas_six_axes(tmp_path):
+    np.save(tmp_path / "response.npy", H.reshape(2, 1, 1, 4, 1, 1))
+    lazy = torch.tensor(H.conj(), requires_grad=True).conj()
+    for source in ({"H": lazy}, {"H": list(lazy)}, tmp_path / "response.npy"):
+        np.testing.assert_array_equal(imported(source), [H])
+    six = imported(tmp_path / "response.npy", axes="user antenna subcarrier")
+    np.testing.assert_array_equal(six, [H])
+    with pytest.raises(ValueError, match="holds one array"):
+        fim.channels_from_matrices(RIGID, tmp_path / "response.npy", **LINKS, convention="paper")
+
+
+@pytest.mark.parametrize("convention", ["physical", "paper"])
+def test_a_cascaded_channel_without_a_direct_link_gives_its_row(convention):
+    system, phi = RIGID.replace(group_size=1), gaussian(5, 2, 4, 1, 1)
+    physical = ARRAYS["R"][..., None] * ARRAYS["B"]
+    physical[:, :, 0, 1] = physical[:, :, :, 2] = 0  # Elements that one user, or nobody, sees.
+    given = {"G": physical if convention == "physical" else physical.conj()}
+    link = {"cascaded": ("G", "draw subcarrier user element antenna"), "convention": convention}
+    channels = fim.channels_from_matrices(system, given, **link)
+    expected = np.einsum("dnukm,uk->dunm", physical, phi[[0, 1, 1], :, 0, 0])
+    np.testing.assert_allclose(library_rows(system, channels, np.zeros(6), phi), expected)
+    with pytest.raises(ValueError, match="diagonal surface only"):
+        fim.channels_from_matrices(RIGID, given, **link)
+    with pytest.raises(ValueError, match="do not share one link"):
+        fim.channels_from_matrices(system, {"G": gaussian(0, *physical.shape)}, **link)

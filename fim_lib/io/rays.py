@@ -5,15 +5,14 @@ direction e, multiplies the signal from a transmit element at r to a receive ele
 
     a · exp(−j2π Δf τ) · exp(+j2π d·r) · exp(+j2π e·s),
 
-with r and s in wavelengths and Δf measured from the carrier. The row hᴴ Φ Hᴴ + gᴴ of (1) is made
-equal to that physical channel. So g, H and h are its conjugates, and the steering vector
-exp(+j2π u·r) points along u = −d.
+with r and s in wavelengths from each surface's phase origin, and Δf from the carrier. The row
+hᴴ Φ Hᴴ + gᴴ of (1) is made equal to that physical channel. So g, H and h are its conjugates, and
+the steering vector exp(+j2π u·r) points along u = −d.
 """
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -23,6 +22,8 @@ from scipy.spatial.transform import Rotation
 from fim_lib.model import datasets
 from fim_lib.model.channels import whole_number
 from fim_lib.model.memory import require_memory
+from fim_lib.model.physics import antenna_positions
+from fim_lib.model.settings import refuse_unknown
 from fim_lib.model.system import System
 
 
@@ -44,7 +45,8 @@ class Rays(NamedTuple):
 class Scene(NamedTuple):
     """The traced links of a site, with one `Rays` per user in `direct` and in `ris_user`.
 
-    With the positions, each user is checked to be on its side of the RIS.
+    The gains are those at `phase_origin`: element 0 of each flat surface, or its centre. With the
+    positions, each user is checked to be on its side of the RIS.
     """
 
     direct: Sequence[Rays]
@@ -53,25 +55,50 @@ class Scene(NamedTuple):
     user_position_m: ArrayLike | None = None  # (users, 3)
     bs_position_m: ArrayLike | None = None  # (3,)
     ris_position_m: ArrayLike | None = None  # (3,)
+    phase_origin: Literal["first", "centre"] = "first"
+    # A tracer's importer fills in the rest, so that its layout and numbering carry over.
+    bs_axes: np.ndarray | None = None  # (3, 3), the surface's x, y and z as columns
+    ris_axes: np.ndarray | None = None
+    bs_grid: np.ndarray | None = None  # (M, 2), x and z of each traced antenna, in wavelengths
+    first_subcarrier_at_carrier: bool = False  # otherwise the band is centred on it
 
 
-def _columns(rays: Rays, what: str, fields: int) -> list[np.ndarray]:
-    """The first `fields` fields of a link, checked."""
+def _columns(rays: Rays, what: str, fields: int) -> np.ndarray:
+    """The first `fields` fields of a link, (field, path), checked and without padding."""
     if not isinstance(rays, Rays):
         raise TypeError(f"{what} must be a fim_lib.Rays, not {type(rays).__name__}")
-    columns = [np.atleast_1d(values) for values in rays[:fields]]
-    for name, values in zip(Rays._fields, columns, strict=False):
-        if values.shape != (columns[0].size,):
-            raise ValueError(f"{what}: {name} has shape {values.shape}, not ({columns[0].size},)")
+    columns = dict(zip(Rays._fields, map(np.atleast_1d, rays[:fields]), strict=False))
+    for name, values in columns.items():
+        if values.shape != (paths := columns["gain"].size,):
+            raise ValueError(f"{what}: {name} has shape {values.shape}, not ({paths},)")
         if values.dtype.kind not in ("iufc" if name == "gain" else "iuf"):
             raise ValueError(f"{what}: {name} cannot hold {values.dtype} values")
+    table = np.array(list(columns.values()), complex)
+    table = table[:, (table[0] != 0) & ~np.isnan(table).all(0)]
+    for name, values in zip(columns, table, strict=True):
         if not np.isfinite(values).all():
             raise ValueError(f"{what}: {name} holds NaN or infinite values")
-        if "elevation" in name and (np.abs(values) > 90 + 1e-6).any():
+        if "elevation" in name and (np.abs(values) > 90 + 1e-4).any():
             raise ValueError(f"{what}: {name} must lie within ±90°; it rises from the horizon")
-        if name == "delay_s" and (np.abs(values) > 1).any():
-            raise ValueError(f"{what}: delay_s reaches {np.abs(values).max():g}; give seconds")
-    return columns
+    if np.abs(table[0]).max(initial=0) > 1:
+        raise ValueError(f"{what}: gain exceeds 1, which no passive path does; give 10**(dB / 20)")
+    if (np.abs(table[1] - 0.5) > 0.5).any():
+        raise ValueError(f"{what}: delay_s must lie between 0 and 1; give seconds")
+    return table
+
+
+def _refuse_radians(scene: Scene) -> None:
+    """Refuse a scene whose paths leave in several directions, yet all within 2π degrees of x."""
+    seen: set[float] = set()
+    for rays in (*scene.direct, scene.bs_ris or Rays(), *(scene.ris_user or ())):
+        seen.update(np.nan_to_num(np.ravel(rays.departure_azimuth_deg)))
+        if max(map(abs, seen), default=0) > 2 * math.pi + 1e-4:
+            return
+    if sum(angle % 1 != 0 for angle in seen) >= 3:
+        raise ValueError(
+            "scene: every departure_azimuth_deg is within ±2π, like radians; give degrees. "
+            "If they are degrees, add 360 to them"
+        )
 
 
 def _padded(links: dict[str, Rays], fields: int = 4) -> list[np.ndarray]:
@@ -85,21 +112,35 @@ def _padded(links: dict[str, Rays], fields: int = 4) -> list[np.ndarray]:
     return [padded[0], *padded[1:].real]
 
 
-def _axes(name: str, orientation_deg: ArrayLike) -> np.ndarray:
+def _axes(name: str, orientation_deg: ArrayLike | None, traced: np.ndarray | None) -> np.ndarray:
     """A surface's x, y and z axes in the scene, as columns."""
+    if orientation_deg is None:
+        return np.eye(3) if traced is None else traced
     angles = np.asarray(orientation_deg, float)
     if angles.shape != (3,) or not np.isfinite(angles).all():
         raise ValueError(f"{name} must be three angles (turn, tilt, roll), not {orientation_deg!r}")
     return Rotation.from_euler("ZXY", angles, degrees=True).as_matrix()
 
 
-def _direction(azimuth_deg: np.ndarray, elevation_deg: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """Unit vectors (..., 3) in the frame of a surface with these axes."""
+def direction(azimuth_deg: np.ndarray, elevation_deg: np.ndarray) -> np.ndarray:
+    """Unit vectors (..., 3) in the scene's frame."""
     azimuth, elevation = np.radians(azimuth_deg), np.radians(elevation_deg)
     level = np.cos(elevation)
-    return (
-        np.stack([level * np.cos(azimuth), level * np.sin(azimuth), np.sin(elevation)], -1) @ axes
-    )
+    return np.stack([level * np.cos(azimuth), level * np.sin(azimuth), np.sin(elevation)], -1)
+
+
+def _first_antenna(system: System, scene: Scene) -> np.ndarray:
+    """Antenna 0 from the phase origin, (3,) in wavelengths, if the array is the traced one."""
+    grid = np.stack(antenna_positions(system), -1)
+    traced = grid if scene.bs_grid is None else scene.bs_grid - scene.bs_grid[0]
+    if traced.shape != grid.shape or not np.allclose(traced, grid, atol=1e-4):
+        x, z = (len(np.unique(along.round(4))) for along in traced.T)
+        raise ValueError(
+            f"the traced array has antennas_x={x}, antennas_z={z} and spacing_wavelengths="
+            f"{traced[1, 0]:.4g}, as the tracer numbers it. The system needs the same even grid; "
+            "for any other, trace with one antenna"
+        )
+    return -np.insert(grid.mean(0), 1, 0) * (scene.phase_origin == "centre")
 
 
 def _steering_angles(departure: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -147,8 +188,8 @@ def channels_from_rays(
     scene: Scene,
     groups: ArrayLike,
     *,
-    bs_orientation_deg: ArrayLike = (0, 0, 0),
-    ris_orientation_deg: ArrayLike = (0, 0, 0),
+    bs_orientation_deg: ArrayLike | None = None,
+    ris_orientation_deg: ArrayLike | None = None,
     ris_rows: int = 1,
     subcarrier_spacing_hz: float | None = None,
 ) -> xr.Dataset:
@@ -156,18 +197,21 @@ def channels_from_rays(
 
     Unturned, a surface lies along the scene's x and z axes and faces +y, the way that heights
     grow. An orientation turns it about z, then tilts it about its own x, then rolls it about its
-    own y. The RIS has `ris_rows` rows, x running fastest, at the system's spacing. Subcarriers are
-    centred on the carrier, `subcarrier_bandwidth_hz` apart by default. Gains are used as traced:
-    the system's geometry, path counts, path loss and `blockage_db` play no part.
+    own y; without one, it lies as traced. The RIS has `ris_rows` rows, x running fastest, at the
+    system's spacing. Subcarriers are `subcarrier_bandwidth_hz` apart by default. The system's
+    geometry, path counts, path loss and `blockage_db` play no part.
     """
     groups = _checked_groups(system, scene, groups)
-    bs_axes = _axes("bs_orientation_deg", bs_orientation_deg)
+    refuse_unknown([scene.phase_origin], ["first", "centre"], "phase_origin")
+    bs_axes = _axes("bs_orientation_deg", bs_orientation_deg, scene.bs_axes)
+    first_antenna = _first_antenna(system, scene)
     spacing = (
         system.subcarrier_bandwidth_hz if subcarrier_spacing_hz is None else subcarrier_spacing_hz
     )
     if not 0 < spacing < math.inf:
         raise ValueError(f"subcarrier_spacing_hz must be positive, not {spacing!r}")
-    offset_hz = spacing * (np.arange(system.subcarriers) - (system.subcarriers - 1) / 2)
+    carrier = 0 if scene.first_subcarrier_at_carrier else (system.subcarriers - 1) / 2
+    offset_hz = spacing * (np.arange(system.subcarriers) - carrier)
     used, place = np.unique(groups, return_inverse=True)
 
     def at_subcarriers(gain: np.ndarray, delay_s: np.ndarray, columns: int) -> np.ndarray:
@@ -177,14 +221,16 @@ def channels_from_rays(
         require_memory(32 * size, f"{len(groups):,} ray-traced draws")
         return gain[:, None] * np.exp(-2j * math.pi * offset_hz[:, None] * delay_s[:, None])
 
-    gain, delay, *leaving = _padded({f"direct[{user}]": scene.direct[user] for user in used})
-    azimuth, elevation = _steering_angles(_direction(leaving[0], leaving[1], bs_axes))
+    gain, delay, *angles = _padded({f"direct[{user}]": scene.direct[user] for user in used})
+    leaving = direction(*angles) @ bs_axes
+    gain = gain * np.exp(2j * math.pi * leaving @ first_antenna)
+    azimuth, elevation = _steering_angles(leaving)
     arrays = {
         "direct_gain": at_subcarriers(gain, delay, 0).conj()[place],
         "direct_azimuth": azimuth[place],
         "direct_elevation": elevation[place],
     }
-    if system.ris != "none":
+    if system.has_ris:
         if scene.bs_ris is None or scene.ris_user is None:
             raise ValueError("the scene lacks bs_ris or ris_user; give both, or set ris='none'")
         if len(scene.ris_user) != len(scene.direct):
@@ -194,95 +240,28 @@ def channels_from_rays(
         elements = system.ris_elements
         if elements % whole_number("ris_rows", ris_rows, 1):
             raise ValueError(f"ris_rows={ris_rows} does not divide ris_elements={elements}")
-        ris_axes = _axes("ris_orientation_deg", ris_orientation_deg)
+        ris_axes = _axes("ris_orientation_deg", ris_orientation_deg, scene.ris_axes)
         _require_sides(system, scene, groups, ris_axes[:, 1])
         z, x = np.divmod(np.arange(elements), elements // ris_rows)
-        phase = 2j * math.pi * system.spacing_wavelengths * np.stack([x, 0 * x, z])
+        grid = system.spacing_wavelengths * ris_axes @ np.stack([x, 0 * x, z])
+        if scene.phase_origin == "centre":
+            grid -= grid.mean(1, keepdims=True)
 
-        gain, delay, *leaving = _padded(
-            {f"ris_user[{user}]": scene.ris_user[user] for user in used}
-        )
+        gain, delay, *angles = _padded({f"ris_user[{user}]": scene.ris_user[user] for user in used})
         tones = at_subcarriers(gain, delay, elements)
-        across = np.exp(_direction(leaving[0], leaving[1], ris_axes) @ phase)
+        across = np.exp(2j * math.pi * direction(*angles) @ grid)
         arrays["ris_user"] = (tones @ across).conj()[place]
 
         gain, delay, *angles = _padded({"bs_ris": scene.bs_ris}, fields=6)
+        leaving = direction(*angles[:2]) @ bs_axes
+        gain = gain * np.exp(2j * math.pi * leaving @ first_antenna)
         tones = at_subcarriers(gain, delay, elements * gain.size // system.users)
-        across = np.exp(_direction(angles[2], angles[3], ris_axes) @ phase)
+        across = np.exp(2j * math.pi * direction(*angles[2:]) @ grid)
         arrays["bs_ris_gain"] = (tones[:, :, None] * across.mT).conj().repeat(len(groups), 0)
-        azimuth, elevation = _steering_angles(_direction(angles[0], angles[1], bs_axes))
+        azimuth, elevation = _steering_angles(leaving)
         arrays["bs_ris_azimuth"] = np.tile(azimuth, (len(groups), elements, 1))
         arrays["bs_ris_elevation"] = np.tile(elevation, (len(groups), elements, 1))
+    if scene.bs_axes is None:  # An importer has converted its angles itself.
+        _refuse_radians(scene)
     labels = {"draw": np.arange(len(groups)), "scene_user": (("draw", "user"), groups)}
     return datasets.make_dataset(system, arrays, **labels)
-
-
-def _read_blocks(path: Path, columns: int) -> list[np.ndarray]:
-    """The rows of numbers between `<ue>` lines, without comments or a heading above them."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text; save it again as UTF-8") from error
-    blocks: list[list[list[float]]] = [[]]
-    for number, line in enumerate(lines, 1):
-        words = line.partition("#")[0].split()
-        if [word.lower() for word in words] == ["<ue>"]:
-            blocks.append([])
-            continue
-        try:
-            row = [float(word) for word in words]
-        except ValueError:
-            if blocks == [[]] and not any(word.lstrip("+-.")[:1].isdigit() for word in words):
-                continue
-            row = [math.nan]
-        if row and (len(row) != columns or not all(map(math.isfinite, row))):
-            raise ValueError(
-                f"{path}, line {number}: expected {columns} finite numbers, with decimal points "
-                f"and separated by spaces, but found {line[:200]!r}"
-            )
-        blocks[-1] += [row] if row else []
-    if blocks == [[]]:
-        raise ValueError(f"{path} holds no numbers")
-    return [np.reshape(block, (-1, columns)) for block in blocks]
-
-
-def read_scene(folder: str | Path, transmit_power_dbm: float = 30.0) -> Scene:
-    """Read a folder in the format of github.com/WiSeCom-Lab/RIS-ray-tracing.
-
-    Info_BM.txt, Info_RM.txt and Info_BR.txt hold the direct, RIS–user and BS–RIS paths, one a
-    line: phase (°), delay (s), power received for `transmit_power_dbm` sent (dBm), and azimuth and
-    elevation of arrival and then of departure (°). A line `<ue>` starts the next user. AP_pos.txt,
-    RIS_pos.txt and UE_pos.txt hold x, y and z in metres.
-    """
-    folder = Path(folder).expanduser()
-
-    def links(name: str, count: int, reason: str) -> list[Rays]:
-        blocks = _read_blocks(folder / name, 7)
-        if len(blocks) != count:
-            raise ValueError(f"{folder / name} has {len(blocks)} blocks of paths, but {reason}")
-        return [
-            Rays(
-                10 ** ((dbm - transmit_power_dbm) / 20) * np.exp(1j * np.radians(phase)),
-                delay,
-                *angles[2:],
-                *angles[:2],
-            )
-            for phase, delay, dbm, *angles in (block.T for block in blocks)
-        ]
-
-    def position(name: str) -> np.ndarray:
-        rows = np.concatenate(_read_blocks(folder / name, 3))
-        if len(rows) != 1:
-            raise ValueError(f"{folder / name} must hold one position, but holds {len(rows)}")
-        return rows[0]
-
-    users = np.concatenate(_read_blocks(folder / "UE_pos.txt", 3))
-    listed = f"UE_pos.txt lists {len(users)} users"
-    return Scene(
-        direct=links("Info_BM.txt", len(users), listed),
-        bs_ris=links("Info_BR.txt", 1, "there is one RIS")[0],
-        ris_user=links("Info_RM.txt", len(users), listed),
-        user_position_m=users,
-        bs_position_m=position("AP_pos.txt"),
-        ris_position_m=position("RIS_pos.txt"),
-    )
