@@ -64,13 +64,8 @@ def test_a_failing_method_is_named_and_spoils_no_other(table, tmp_path, method, 
         mixed = fim.compare(SYSTEM, CHANNELS, {"bad": method, "quiet": quiet})
     assert message in mixed.error.sel(scheme="bad").item()
     assert not mixed.feasible.sel(scheme="bad").any()
-    assert (
-        mixed[["feasible_energy_efficiency", "feasible_objective"]]
-        .sel(scheme="bad")
-        .isnull()
-        .to_array()
-        .all()
-    )
+    for name in ("feasible_energy_efficiency", "feasible_objective"):
+        assert mixed[name].sel(scheme="bad").isnull().all()
     assert fim.summarise(mixed).loc["bad"].drop(["baseline", "error"]).isna().all()
     alone, beside = (t.sel(scheme="quiet").drop_vars("seconds_per_draw") for t in (table, mixed))
     xr.testing.assert_equal(alone, beside)

@@ -69,7 +69,7 @@ def test_the_examples_for_your_own_work_run(tmp_path, monkeypatch):
 
 
 def test_the_reference_lists_exactly_the_public_names():
-    assert set(re.findall(r"^\| `(\w+)\(", REFERENCE, re.MULTILINE)) == set(fim.__all__)
+    assert set(re.findall(r"^\| `(\w+)[(`]", REFERENCE, re.MULTILINE)) == {*fim.__all__, "plotting"}
 
 
 def test_the_citation_names_this_version():

@@ -1,0 +1,84 @@
+"""A subclass of System is followed by the model, and never given a shortcut."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import reference
+
+import fim_lib as fim
+
+PLAIN = fim.System(access="sdma")
+CHANNELS, CHOSEN = fim.draw_channels(PLAIN, 3), reference.any_allocation(PLAIN, 3)
+
+
+class Jammed(fim.System):
+    """A jammer's power doubles the noise unless it is paid off, at 1 W for all of it."""
+
+    def variables(self):
+        return {"paid": fim.Variable(units="W")}
+
+    def noise(self, link):
+        return super().noise(link) * (2 - link.allocation.paid[..., None, None])
+
+    def power(self, link):
+        return super().power(link) + link.allocation.paid
+
+
+def test_noise_power_and_a_new_variable_reach_evaluate():
+    system = Jammed(access="sdma")
+    metrics = fim.evaluate(system, CHANNELS, CHOSEN.assign(paid=("draw", [0, 1, 1.25])))
+    for draw, (factor, paid) in enumerate([(2, 0), (1, 1), (0.75, 1.25)]):
+        noisy = PLAIN.replace(subcarrier_bandwidth_hz=15e3 * factor)
+        expected = reference.score(noisy, CHANNELS, CHOSEN)[draw]
+        efficiency = expected["sum_rate"] / (expected["total_power"] + paid)
+        assert metrics.objective[draw] == pytest.approx(efficiency)
+    assert metrics.violation.sel(constraint="paid_range").values.tolist() == [0, 0, 0.25]
+    with pytest.raises(ValueError, match="'paid' is missing"):
+        fim.evaluate(system, CHANNELS, CHOSEN)
+
+
+def test_a_baseline_leaves_new_variables_idle_and_they_survive_a_file(tmp_path):
+    fim.save(fim.random_allocation(Jammed(), CHANNELS), tmp_path / "chosen.nc")
+    chosen = fim.load(tmp_path / "chosen.nc")
+    assert (chosen.paid == 0).all() and chosen.paid.units == "W"
+    assert fim.evaluate(Jammed(), CHANNELS, chosen).feasible.all()
+
+
+def test_an_overridden_objective_is_not_called_energy_efficiency():
+    class Fair(fim.System):
+        def objective_value(self, link):
+            return link.user_rate.log1p().sum(-1)
+
+    table = fim.compare(Fair(), CHANNELS, {"random": fim.random_allocation})
+    summary = fim.summarise(table)
+    expected = np.log1p(table.rate.sum("subcarrier")).sum("user").mean()
+    assert summary.feasible_objective.item() == pytest.approx(expected)
+    assert summary.attrs["label"] == "Objective"
+
+
+@pytest.mark.parametrize(
+    ("method", "override", "message"),
+    [
+        ("power", lambda self, link: link.radiated.sum(), "power has shape"),
+        ("rates", lambda self, link: link.sinr.sum(-1, keepdim=True), "rates has shape"),
+        ("constraints", lambda self, link: {"mine": link.sum_rate}, "'mine' has shape"),
+        ("objective_value", lambda self, link: -link.sum_rate, "negative"),
+        ("variables", lambda self: {"rate": fim.Variable()}, "'rate' is taken"),
+    ],
+)
+def test_a_faulty_override_is_refused_by_name(method, override, message):
+    chosen = fim.random_allocation(PLAIN, CHANNELS)
+    with pytest.raises(ValueError, match=message):
+        fim.evaluate(type("Faulty", (fim.System,), {method: override})(), CHANNELS, chosen)
+
+
+def test_the_documented_subclass_is_solved_within_its_own_constraint():
+    page = (Path(__file__).parents[1] / "docs/extending.md").read_text(encoding="utf-8")
+    names = {"__name__": __name__}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["table"].feasible.sel(scheme="solver").all()
+    assert names["table"].violation.sel(scheme="unaware", constraint="antenna_power").all()
+    with pytest.raises(ValueError, match="subclass"):
+        fim.upper_bound(names["system"], names["channels"])
