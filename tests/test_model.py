@@ -318,3 +318,19 @@ def test_channel_matrices_are_those_of_equation_1():
         fim.evaluate(system, channels, allocation).rate,
     )
     assert set(fim.channel_matrices(system, channels)) == {"direct", "bs_ris", "ris_user"}
+
+
+def test_correlated_draws_are_a_stationary_gauss_markov_process():
+    system = fim.System()
+    path = fim.draw_channels(system, 4000, seed=2, correlation=0.8)
+    xr.testing.assert_equal(path.isel(draw=[0]), fim.draw_channels(system, 1, seed=2))
+    xr.testing.assert_equal(path.isel(draw=slice(9)), fim.draw_channels(system, 9, 2, 0.8))
+    for name in ("user_x", "direct_azimuth", "bs_ris_elevation"):
+        assert (path[name] == path[name][0]).all()
+    gain = path.bs_ris_gain.values / np.sqrt((0.03 / (4 * np.pi)) ** 2 * 20**-2.2 / 2)
+    for lag in (0, 1, 5):
+        assert np.mean(gain[lag:] * gain[: 4000 - lag].conj()) == pytest.approx(0.8**lag, abs=0.02)
+    with pytest.raises(ValueError, match="blockage_db"):
+        fim.solve(system.replace(blockage_db=0), path.isel(draw=[7]))
+    with pytest.raises(ValueError, match="seed 2 and correlation 0.8"):
+        fim.evaluate(system, path.isel(draw=[1]), solved(system)[1].isel(draw=[1]))

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
+from test_own_channels import gaussian, library_rows
 
 import fim_lib as fim
-from test_own_channels import gaussian, library_rows
 
 SYSTEM = fim.System(
     users_transmit=0, users_reflect=3, ris="none", subcarriers=3, subcarrier_bandwidth_hz=1e6

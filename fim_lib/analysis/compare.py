@@ -42,10 +42,13 @@ def _require_metrics(metrics: xr.Dataset, draws: int) -> None:
 
 def _failure(error: BaseException) -> str:
     """An error with the last line of the user's own code that led to it."""
-    libraries = *map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1])
-    frames = traceback.extract_tb(error.__traceback__)[2:]  # Past `compare` and its first call.
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
-    where = "".join(traceback.format_list(own[-1:])).rstrip()
+    ours, others = str(Path(__file__).parents[1]), map(sysconfig.get_path, ("stdlib", "purelib"))
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)
+    ]
+    installed = (*others, "<frozen")
+    own = [frame for frame in frames if not frame.filename.startswith(installed)]
+    where = "".join(traceback.format_list(own[-1:] or frames[:1])).rstrip()
     return f"{type(error).__name__}: {error}" + (f"\n{where}" if where else "")
 
 

@@ -20,20 +20,27 @@ def whole_number(name: str, value: object, least: int) -> int:
     return operator.index(value)
 
 
-def draw_channels(system: System, draws: int = 1, seed: int = 0) -> xr.Dataset:
+def draw_channels(
+    system: System, draws: int = 1, seed: int = 0, correlation: float | None = None
+) -> xr.Dataset:
     """Draw channels. Draw i depends only on `seed` and i.
 
     Systems that differ only in RIS type, array, power, access or impairments get the same
     channels, so comparisons are paired. `user_x` and `user_y` are the users' positions.
+
+    With a `correlation` from 0 to 1, draw i + 1 follows draw i: users and angles stay as in draw 0,
+    and each fading gain is a Gauss–Markov process with that correlation from one draw to the next.
     """
+    if correlation is not None and not 0 <= correlation <= 1:
+        raise ValueError(f"correlation must lie between 0 and 1, not {correlation!r}")
     draws, seed = whole_number("draws", draws, 1), whole_number("seed", seed, 0)
     paths = system.users * system.paths + system.ris_elements * (system.ris_paths + 1)
     gains = system.subcarriers * (paths + system.users * system.ris_elements)
     size = 16 * (gains + paths + system.users)
-    require_memory(draws * size, f"{draws:,} channel draws")
+    require_memory(draws * size * (1 if correlation is None else 4), f"{draws:,} channel draws")
     arrays: datasets.Arrays = {}
-    for chunk in chunks(draws, 4 * size):
-        for name, values in draw_arrays(system, seed, chunk).items():
+    for chunk in chunks(draws, 4 * size) if correlation is None else [slice(0, draws)]:
+        for name, values in draw_arrays(system, seed, chunk, correlation=correlation).items():
             if name not in arrays:
                 arrays[name] = np.empty((draws, *values.shape[1:]), values.dtype)
             arrays[name][chunk] = values
@@ -41,7 +48,8 @@ def draw_channels(system: System, draws: int = 1, seed: int = 0) -> xr.Dataset:
         name: (("draw", "user"), arrays.pop(name), {"units": "m"}) for name in ("user_x", "user_y")
     }
     channels = datasets.make_dataset(system, arrays, draw=np.arange(draws), **positions)
-    return channels.assign_attrs(seed=seed)
+    drift = {} if correlation is None else {"correlation": float(correlation)}
+    return channels.assign_attrs(seed=seed, **drift)
 
 
 def estimate_arrays(system: System, arrays: datasets.Arrays) -> datasets.Arrays:

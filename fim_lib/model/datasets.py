@@ -73,7 +73,7 @@ def dataset_for(
     indexes = pairing.aligned(channels).indexes
     labels = {dim: indexes[dim].values for dim in dims if dim in indexes}
     dataset = make_dataset(system, arrays, draw=draw_labels(channels), **labels | coords)
-    return dataset.assign_attrs({k: v for k, v in channels.attrs.items() if k == "seed"})
+    return dataset.assign_attrs({k: v for k, v in channels.attrs.items() if k in pairing.ORIGIN})
 
 
 def draw_labels(channels: xr.Dataset) -> np.ndarray:
@@ -118,6 +118,8 @@ def channel_arrays(system: System, channels: xr.Dataset) -> Arrays:
     if not isinstance(system, System):
         raise TypeError(f"system must be a fim_lib.System, not {type(system).__name__}")
     _require_dataset(channels, "channels")
+    if channels.attrs.get("cascaded") and system.group_size > 1:
+        raise ValueError("channels: cascaded ones describe a diagonal surface; set group_size=1")
     names = ["ris_user"] if system.has_ris else []
     for link in ["direct", "bs_ris"] if system.has_ris else ["direct"]:
         if link not in channels.variables:

@@ -19,23 +19,43 @@ def gaussian(uniform: np.ndarray) -> np.ndarray:
     return np.sqrt(-np.log1p(-uniform[..., 0])) * np.exp(2j * math.pi * uniform[..., 1])
 
 
-def draw_arrays(system: Parameters, seed: int, draws: slice, training: bool = False) -> Arrays:
+def draw_arrays(
+    system: Parameters,
+    seed: int,
+    draws: slice,
+    training: bool = False,
+    correlation: float | None = None,
+) -> Arrays:
     """A range of draws as arrays, with the users' positions.
 
     Each quantity has its own random stream, and a draw takes a fixed count of numbers from it,
     so draw i is reached by skipping ahead. `training` draws share no stream with the others.
+    With a `correlation` ρ, all draws have draw 0's layout, and fading is x ← ρx + √(1−ρ²)·noise.
     """
     count = draws.stop - draws.start
     users, subcarriers, elements = system.users, system.subcarriers, system.ris_elements
 
-    def uniform(stream: int, *shape: int) -> np.ndarray:
+    def uniform(stream: int, span: slice, *shape: int) -> np.ndarray:
         bits = np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(int(training), stream)))
-        bits.advance(draws.start * math.prod(shape))
-        return np.random.Generator(bits).random((count, *shape))
+        bits.advance(span.start * math.prod(shape))
+        return np.random.Generator(bits).random((span.stop - span.start, *shape))
+
+    def layout(stream: int, *shape: int) -> np.ndarray:
+        if correlation is None:
+            return uniform(stream, draws, *shape)
+        return uniform(stream, slice(0, 1), *shape).repeat(count, 0)
+
+    def fading(stream: int, *shape: int) -> np.ndarray:
+        if correlation is None:
+            return gaussian(uniform(stream, draws, *shape, 2))
+        path = gaussian(uniform(stream, slice(0, draws.stop), *shape, 2))
+        for draw in range(1, len(path)):
+            path[draw] = correlation * path[draw - 1] + math.sqrt(1 - correlation**2) * path[draw]
+        return path[draws]
 
     # Users are uniform by area in a ring: the transmit side in its far half, along y.
     bs, ris, centre = map(np.array, system.positions_m)
-    area, turn = np.moveaxis(uniform(0, users, 2), -1, 0)
+    area, turn = np.moveaxis(layout(0, users, 2), -1, 0)
     near, far = system.user_min_distance_m, system.user_max_distance_m
     radius = np.sqrt(near**2 + area * (far**2 - near**2))
     bearing = math.pi * (turn + (np.arange(users) >= system.users_transmit))
@@ -47,14 +67,14 @@ def draw_arrays(system: Parameters, seed: int, draws: slice, training: bool = Fa
 
     direct_power = path_gain(system, from_bs, system.direct_path_loss_exponent)
     direct_power *= 10 ** (-system.blockage_db / 10) / system.paths
-    direct = gaussian(uniform(1, users, subcarriers, system.paths, 2))
-    angles = math.pi * uniform(2, users if system.separate_angles else 1, system.paths, 2)
+    direct = fading(1, users, subcarriers, system.paths)
+    angles = math.pi * layout(2, users if system.separate_angles else 1, system.paths, 2)
     angles = np.broadcast_to(angles, (count, users, system.paths, 2))
 
-    bs_ris = gaussian(uniform(3, subcarriers, elements, system.ris_paths, 2))
+    bs_ris = fading(3, subcarriers, elements, system.ris_paths)
     bs_ris /= math.sqrt(system.ris_paths)
-    ris_angles = math.pi * uniform(4, elements, system.ris_paths, 2)
-    ris_user = gaussian(uniform(5, users, subcarriers, elements, 2))
+    ris_angles = math.pi * layout(4, elements, system.ris_paths, 2)
+    ris_user = fading(5, users, subcarriers, elements)
     if system.rician_factor:
         # The line of sight is one more path. The RIS is a line along x.
         sight = math.sqrt(system.rician_factor / (1 + system.rician_factor))

@@ -11,6 +11,7 @@ from fim_lib.model.fading import Arrays, draw_arrays
 from fim_lib.model.parameters import Parameters
 
 SECTORS = ["transmit", "reflect"]
+ORIGIN = ("seed", "correlation")  # The attributes that say which draws a dataset is of.
 
 
 def aligned(dataset: xr.Dataset, like: xr.Dataset | None = None) -> xr.Dataset:
@@ -39,9 +40,9 @@ def _same(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 @lru_cache(maxsize=32)
-def _redrawn(settings: str, seed: int, draw: int) -> Arrays:
+def _redrawn(settings: str, seed: int, draw: int, correlation: float | None) -> Arrays:
     system = Parameters.model_construct(**json.loads(settings))
-    return draw_arrays(system, seed, slice(draw, draw + 1))
+    return draw_arrays(system, seed, slice(draw, draw + 1), correlation=correlation)
 
 
 def require_drawn_for(system: Parameters, channels: xr.Dataset, arrays: Arrays) -> None:
@@ -56,7 +57,7 @@ def require_drawn_for(system: Parameters, channels: xr.Dataset, arrays: Arrays) 
     first = channels.variables["draw"].values.flat[0]
     if not isinstance(first, np.integer) or first < 0:
         return
-    where = int(channels.attrs["seed"]), int(first)
+    where = int(channels.attrs["seed"]), int(first), channels.attrs.get("correlation")
     drawn = _redrawn(recorded, *where)
     unedited = [name for name in arrays.keys() & drawn if _same(arrays[name][:1], drawn[name])]
 
@@ -79,10 +80,13 @@ def require_drawn_for(system: Parameters, channels: xr.Dataset, arrays: Arrays) 
 
 def require_same_seed(allocation: xr.Dataset, channels: xr.Dataset) -> None:
     """Refuse an allocation that was made for the draws of another seed."""
-    made, given = allocation.attrs.get("seed"), channels.attrs.get("seed")
-    if None not in (made, given) and made != given:
+    made, given = (
+        " and ".join(f"{name} {one.attrs[name]}" for name in ORIGIN if name in one.attrs)
+        for one in (allocation, channels)
+    )
+    if "seed" in allocation.attrs and "seed" in channels.attrs and made != given:
         raise ValueError(
-            f"allocation: it was made for the channels of seed {made}, but these have seed {given}. "
+            f"allocation: it was made for the channels of {made}, but these have {given}. "
             "To score it on them all the same, pass allocation.drop_attrs()"
         )
 
