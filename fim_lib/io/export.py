@@ -1,5 +1,6 @@
-"""Any result as CSV or as a MATLAB file, whole. docs/your-work.md describes both layouts."""
+"""Any result for a spreadsheet, pgfplots or MATLAB. docs/exports.md describes the layouts."""
 
+import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -8,14 +9,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.io
 import xarray as xr
 
 from fim_lib.io.files import atomic, provenance
+from fim_lib.io.latex import latex_label
 from fim_lib.learning.runs import Run
 from fim_lib.model.memory import chunks
 
 COLUMNS = ("variable", "value", "imaginary", "text", "units")
+# MATLAB's and Octave's keywords, and `error`, without which no script could report a failure.
+RESERVED = re.compile(
+    "break|case|catch|classdef|continue|do|else|elseif|end|error|for|function|global|if|otherwise"
+    "|parfor|persistent|return|spmd|switch|try|until|while"
+)
 
 
 def _inert(value: Any) -> Any:
@@ -66,44 +72,49 @@ def _long_rows(dataset: xr.Dataset) -> Iterator[pd.DataFrame]:
     yield pd.DataFrame(texts, columns=["variable", "text"]).reindex(columns=header)
 
 
-def _write_csv(pieces: Iterable[pd.DataFrame], path: Path) -> None:
-    # The byte-order mark tells Excel that units such as √W are UTF-8.
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
+def _write_csv(pieces: Iterable[pd.DataFrame], path: Path, encoding: str) -> None:
+    with path.open("w", encoding=encoding, newline="") as file:
         for index, piece in enumerate(pieces):
             header = [_inert(name) for name in piece.columns] if index == 0 else False
             piece.to_csv(file, header=header, index=False, lineterminator="\r\n")
 
 
-def _matlab_names(values: dict[Any, Any], reserved: str = "") -> dict[str, Any]:
+def _matlab_name(name: Any) -> str:
+    valid = re.sub(r"^(?![A-Za-z])", "x", re.sub(r"\W", "_", str(name), flags=re.ASCII))[:63]
+    return f"{valid}_" if RESERVED.fullmatch(valid) else valid
+
+
+def _matlab_names(values: dict[Any, Any], taken: str = "") -> dict[str, Any]:
     """`values` under names that MATLAB accepts."""
     named: dict[str, Any] = {}
     for name, value in values.items():
-        valid = re.sub(r"^(?![A-Za-z])", "x", re.sub(r"\W", "_", str(name), flags=re.ASCII))[:63]
-        if valid in named or valid == reserved:
+        if (valid := _matlab_name(name)) in (*named, taken):
             raise ValueError(f"{name!r} would be {valid!r} in MATLAB, which is taken: rename it")
         named[valid] = value
     return named
 
 
 def _write_mat(dataset: xr.Dataset, path: Path) -> None:
-    arrays = {}
+    import matio  # It writes text as UTF-16, which Octave reads too.
+
+    arrays, dims = {}, {}
     for name, variable in dataset.variables.items():
         if variable.nbytes >= 2**31:
             raise ValueError(
                 f"{name} takes {variable.nbytes / 1e9:.1f} GB, and a .mat variable holds at most "
                 "2.1 GB: export it in parts, with isel(draw=slice(...))"
             )
-        values = variable.values
+        values = variable.values.reshape(variable.shape + (1, 1)[variable.ndim :])
         arrays[name] = values if values.dtype.kind in "biufc" else values.astype(str).astype(object)
+        dims[name] = np.array([*map(_matlab_name, variable.dims)], object)[:, None]
     about: dict[str, dict] = {
-        "dims": {name: np.array(v.dims, object) for name, v in dataset.variables.items()},
+        "dims": dims,
         "units": {name: v.attrs.get("units", "") for name, v in dataset.variables.items()},
         "attributes": _attributes(dataset),
     }
-    content = _matlab_names(arrays, reserved="about")
+    content = _matlab_names(arrays, taken="about")
     content["about"] = {name: _matlab_names(fields) for name, fields in about.items()}
-    with path.open("wb") as file:
-        scipy.io.savemat(file, content, long_field_names=True, oned_as="column")
+    matio.save_to_mat(path, content, version="v7", do_compression=False)
 
 
 def flat_frame(frame: pd.DataFrame) -> pd.DataFrame:
@@ -117,6 +128,13 @@ def _wide(frame: pd.DataFrame) -> pd.DataFrame:
     return flat_frame(frame).rename(columns=headings).astype(object).map(_inert)
 
 
+def _write_pgfplots(frame: pd.DataFrame, path: Path) -> None:
+    """Tabs between the columns, since pgfplots knows no quotes, and labels as LaTeX."""
+    table = flat_frame(frame).drop(columns="error", errors="ignore")
+    table = table.map(lambda cell: f"{{{latex_label(cell)}}}" if isinstance(cell, str) else cell)
+    table.to_csv(path, sep="\t", na_rep="nan", index=False, quoting=csv.QUOTE_NONE)
+
+
 def _as_columns(frame: pd.DataFrame) -> xr.Dataset:
     units = frame.attrs.get("units", {})
     columns = {
@@ -127,14 +145,15 @@ def _as_columns(frame: pd.DataFrame) -> xr.Dataset:
 
 
 def export(result: xr.Dataset | xr.DataArray | pd.DataFrame | Run, path: str | Path) -> None:
-    """Write a result to `path`, which ends in .csv or .mat, with its labels, units and settings.
+    """Write a result to `path`, which ends in .csv, .mat or .dat, with its labels and units.
 
     A CSV of a dataset has one row a value; a DataFrame, such as `summarise`'s, keeps its shape.
     A .mat file has one array a variable, and the struct `about`, which names each one's axes.
+    A .dat file is a DataFrame for pgfplots, whatever its labels hold.
     """
     suffix = Path(path).suffix.lower()
-    if suffix not in (".csv", ".mat"):
-        raise ValueError(f"export writes .csv or .mat files, not {Path(path).name!r}")
+    if suffix not in (".csv", ".mat") and (suffix, type(result)) != (".dat", pd.DataFrame):
+        raise ValueError(f"export writes .csv or .mat, or a DataFrame as .dat, not {str(path)!r}")
     if isinstance(result, Run):
         result = result.dataset
     elif isinstance(result, xr.DataArray):
@@ -144,7 +163,9 @@ def export(result: xr.Dataset | xr.DataArray | pd.DataFrame | Run, path: str | P
     with atomic(path) as scratch:
         if suffix == ".mat":
             _write_mat(result if isinstance(result, xr.Dataset) else _as_columns(result), scratch)
+        elif isinstance(result, xr.Dataset):  # A byte-order mark lets Excel read units such as √W.
+            _write_csv(_long_rows(result), scratch, "utf-8-sig")
+        elif suffix == ".csv":  # pgfplots would take the mark for part of the first heading.
+            _write_csv([_wide(result)], scratch, "utf-8")
         else:
-            _write_csv(
-                _long_rows(result) if isinstance(result, xr.Dataset) else [_wide(result)], scratch
-            )
+            _write_pgfplots(result, scratch)

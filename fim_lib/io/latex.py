@@ -1,11 +1,13 @@
 """A System or a comparison as a LaTeX `tabular`, which needs no package."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import xarray as xr
+from pylatexenc.latexencode import unicode_to_latex
 
 from fim_lib.analysis.summary import summarise
 from fim_lib.io.files import atomic
@@ -24,27 +26,49 @@ ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
 # A setting's name ends in its unit.
 UNITS = {
     "_dbm_hz": "dBm/Hz",
+    "_dbm": "dBm",
     "_hz": "Hz",
     "_db": "dB",
     "_w": "W",
     "_m": "m",
     "_wavelengths": r"$\lambda$",
+    "_deg": "°",
+    "_s": "s",
     "": "",
 }
 WORDS = {"ris": "RIS", "bs": "BS", "sic": "SIC"}
 
 
-def _text(value: Any) -> str:
-    return " ".join(str(value).split()).translate(str.maketrans(ESCAPES))
+def latex_label(value: Any) -> str:
+    r"""A label as LaTeX. As in a figure, `$...$` is mathematics and `\$` is a dollar sign."""
+    from matplotlib.mathtext import MathTextParser  # Matplotlib waits until it is needed.
+
+    text = " ".join(str(value).split())
+    parts = re.split(r"(?<!\\)\$", text)
+    parts = parts if len(parts) % 2 else [text]
+    try:  # Matplotlib accepts mathematics alone, so no other command reaches LaTeX.
+        for formula in parts[1::2]:
+            MathTextParser("path").parse(f"${formula}$")
+    except ValueError as error:
+        raise ValueError(rf"bad mathematics in {text!r}; a dollar sign is \$: {error}") from None
+    parts[::2] = [part.replace(r"\$", "$").translate(str.maketrans(ESCAPES)) for part in parts[::2]]
+    return unicode_to_latex("$".join(parts), non_ascii_only=True, unknown_char_warning=False)
+
+
+def _number(value: float, style: str) -> str:
+    digits, _, exponent = format(value, style).replace("inf", r"\infty").partition("e")
+    power = rf" \times 10^{{{int(exponent)}}}" if exponent else ""
+    return "--" if math.isnan(value) else f"${digits}{power}$"
 
 
 def _value(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "--", True: "yes", False: "no"}[value]
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_value, value))})"
     if not isinstance(value, int | float):
-        return _text(value)
-    digits, _, exponent = f"{value:.12g}".partition("e")
-    return rf"${digits} \times 10^{{{int(exponent)}}}$" if exponent else f"${digits}$"
+        return latex_label(value)
+    return _number(value, ".12g")
 
 
 def _system_rows(system: System) -> list[list[str]]:
@@ -53,37 +77,39 @@ def _system_rows(system: System) -> list[list[str]]:
         suffix = next(suffix for suffix in UNITS if name.endswith(suffix))
         words = " ".join(WORDS.get(word, word) for word in name.removesuffix(suffix).split("_"))
         unit = "bit/s/Hz" if name == "min_rate" else UNITS[suffix]
-        rows.append([words[0].upper() + words[1:], _value(value), unit])
+        rows.append([latex_label(words[0].upper() + words[1:]), _value(value), latex_label(unit)])
     return rows
 
 
 def _comparison_rows(summary: pd.DataFrame) -> list[list[str]]:
-    def within(style: str, *ends: float) -> str:
-        return "${}$ $[{}, {}]$".format(*(format(end, style) for end in ends))
+    def within(style: str, *values: float) -> str:
+        mean, low, high = (_number(value, style) for value in values)
+        return mean if low == "--" else f"{mean} $[{low[1:-1]}, {high[1:-1]}]$"
 
-    def percent(share: float) -> str:
-        return "--" if math.isnan(share) else f"${100 * share:.1f}$"
-
-    largest = summary["high"].max()
-    style = f".{max(0, 3 - math.floor(math.log10(largest))) if largest > 0 else 2}f"
+    metric = summary.attrs.get("metric", summary.columns[0])
+    unit = summary.attrs.get("units", {}).get(metric, "1")
+    title = summary.attrs.get("label", metric) + ("" if unit == "1" else f" ({unit})")
+    largest = summary[metric].abs().where(lambda size: size < math.inf).max()
+    decimals = 3 - math.floor(math.log10(largest)) if largest > 0 else 2
+    style = f".{max(0, decimals)}f" if -3 < decimals < 7 else ".3e"  # Four significant digits.
     header = [
-        *("Method" if name == "scheme" else _text(name) for name in summary.index.names),
-        r"Feasible EE (bit/J/Hz) [95\% interval]",
-        f"Difference from {_text(summary['baseline'].iloc[0])}",
-        r"Share of optimum (\%)",
-        r"Feasible (\%)",
+        *("Method" if name == "scheme" else name for name in summary.index.names),
+        f"{title} [95% interval]",
+        f"Difference from {summary['baseline'].iloc[0]}",
+        "Share of optimum (%)",
+        "Feasible (%)",
         "Time per draw (ms)",
     ]
-    return [header] + [
+    return [list(map(latex_label, header))] + [
         [
-            *map(_value, row.Index if isinstance(row.Index, tuple) else [row.Index]),
-            within(style, row.feasible_energy_efficiency, row.low, row.high),
+            *map(_value, labels if isinstance(labels, tuple) else [labels]),
+            within(style, row[metric], row.low, row.high),
             within(f"+{style}", row.difference, row.difference_low, row.difference_high),
-            percent(row.share_of_optimum),
-            percent(row.feasible_share),
+            _number(100 * row.share_of_optimum, ".1f"),
+            _number(100 * row.feasible_share, ".1f"),
             "failed" if row.error else _value(float(f"{1e3 * row.seconds_per_draw:.3g}")),
         ]
-        for row in summary.itertuples()
+        for labels, row in summary.iterrows()
     ]
 
 
