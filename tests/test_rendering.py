@@ -1,0 +1,84 @@
+"""What people write in a cell tagged `report` reaches both reports."""
+
+import base64
+import io
+import re
+import shutil
+import subprocess
+
+import nbformat
+import pytest
+from matplotlib._mathtext_data import tex2uni
+from PIL import Image
+
+from fim_lib.report import rendering
+
+CELL = r"""
+## My Rate, again
+
+---
+
+$a \odot b \otimes c \cap d$ and ${\rm tr}(\mathbf{H}^{\rm H})$
+
+\begin{equation}
+R = \log_2(1 + \gamma) \label{rate} \tag{7}
+\end{equation}
+
+\begin{align*} x &= 1 \\ y &= 2 \nonumber \end{align*}
+
+$$\begin{equation} z = 3 \end{equation}$$
+
+`\begin{equation} code \end{equation}` and <b>raw</b> #panic()
+
+![beside](my%20sketch.png) ![pasted](attachment:image.png) ![lost](lost.png)
+
+[up](#My-Rate,-again), [also up](#my-rate-again), [nowhere](#missing) and [next](other.ipynb#top).
+"""
+
+
+def report(folder, *sources):
+    picture = io.BytesIO()
+    Image.new("RGB", (40, 20), "teal").save(picture, "png")
+    (folder / "source").mkdir()
+    (folder / "source/my sketch.png").write_bytes(picture.getvalue())
+    pasted = {"image.png": {"image/png": base64.b64encode(picture.getvalue()).decode()}}
+    for index, source in enumerate(sources):
+        cell = nbformat.v4.new_markdown_cell(
+            source, metadata={"tags": ["report"]}, attachments=pasted
+        )
+        run = {"papermill": {"input_path": str(folder / "source/mine.ipynb")}}
+        nbformat.write(
+            nbformat.v4.new_notebook(cells=[cell], metadata=run), folder / f"{index}.ipynb"
+        )
+    rendering.render(sorted(folder.glob("*.ipynb")), folder)
+    return (folder / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def rendered(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    with pytest.warns(match="lost.png is not a picture on disk"):
+        return folder, report(folder, CELL, "", CELL)
+
+
+def test_the_page_has_the_equations_pictures_and_links(rendered):
+    _, page = rendered
+    assert page.count('<math display="block"') == 6
+    assert page.count("data:image/png") == 4
+    assert "<b>" not in page
+    links = re.findall(r'href="#([^"]*)">(?:also\s+)?up', page)
+    assert links == 2 * ["part0-my-rate-again"] + 2 * ["part2-my-rate-again"]
+    assert all(f'id="{anchor}"' in page for anchor in links)
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs pdftotext")
+def test_the_pdf_shows_tex_only_in_code(rendered):
+    text = subprocess.check_output(["pdftotext", rendered[0] / "report.pdf", "-"], encoding="utf-8")
+    assert re.findall(r"\\\w+", text) == 2 * [r"\begin", r"\end"]
+    assert all(shown in text for shown in ("⊙", "⊗", "∩", "(7)", "nowhere", "#panic()"))
+
+
+def test_every_symbol_that_matplotlib_knows_is_typeset(tmp_path):
+    page = report(tmp_path, " ".join(f"$\\{name}$" for name in tex2uni if name.isalpha()))
+    assert page.count("<math") > 400
+    assert (tmp_path / "report.pdf").read_bytes().startswith(b"%PDF")
