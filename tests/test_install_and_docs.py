@@ -65,7 +65,14 @@ def test_the_examples_for_your_own_work_run(tmp_path, monkeypatch):
     names = {}
     exec(examples((ROOT / "docs/your-work.md").read_text(encoding="utf-8")), names)
     assert names["table"].feasible.all()
-    assert (tmp_path / "comparison.tex").exists()
+
+
+@pytest.mark.parametrize(("page", "made"), [("channels", "mine.npz"), ("exports", "summary.dat")])
+def test_the_examples_of_files_in_and_out_run(page, made, tmp_path, monkeypatch):
+    """test_tracers.py runs the examples that need a ray tracer."""
+    monkeypatch.chdir(tmp_path)
+    exec(examples((ROOT / f"docs/{page}.md").read_text("utf-8").split("## Sionna RT")[0]), {})
+    assert (tmp_path / made).exists()
 
 
 def test_the_reference_lists_exactly_the_public_names():

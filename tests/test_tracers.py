@@ -1,8 +1,11 @@
 """The importers against Sionna RT's and DeepMIMO's own frequency responses."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
+from test_install_and_docs import examples
 from test_own_channels import gaussian, library_rows
 
 import fim_lib as fim
@@ -185,3 +188,13 @@ def test_a_scenario_that_deepmimo_converted_and_loaded(dm, rt, tmp_path, monkeyp
     data = dm.load("street")
     expected = generate(dm, data, BS_PANEL)[:, :, 0]
     assert_same(rows(SYSTEM.replace(antennas_x=3), fim.scene_from_deepmimo(data)), expected)
+
+
+def test_the_documented_examples_run(dm, rt, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    links = [dataset(dm, seed, [0, 0, 9], USERS) for seed in (1, 2)]
+    monkeypatch.setattr(dm, "load", lambda name: dm.MacroDataset(links))  # It would download.
+    names = {}
+    exec(examples((Path(__file__).parents[1] / "docs/channels.md").read_text("utf-8")), names)
+    assert np.abs(names["street"].ris_user).min() > 0
+    assert np.abs(names["campus"].direct_gain).max() > 0

@@ -149,7 +149,8 @@ def render(notebooks: Iterable[Path], folder: Path) -> None:
         source = re.sub(
             r"\b(dot|times|minus|dash)\.circle\b", r"\1.o", convert("typst", LAYOUT, *layout)
         )
+        (scratch / "report.typ").write_text(source, encoding="utf-8")
         with atomic(folder / "report.html") as path:
             path.write_text(page, encoding="utf-8")
         with atomic(folder / "report.pdf") as path:
-            typst.compile(source.encode(), output=str(path), root=name)
+            typst.compile(scratch / "report.typ", output=path)
