@@ -149,13 +149,52 @@ def test_the_default_effort_is_near_a_much_longer_search():
     assert share.mean() > 0.9995 and share.min() > 0.99
 
 
+def test_hard_draws_of_sixteen_elements_are_near_a_longer_search():
+    system = DEFAULT.replace(ris_elements=16)
+    channels = fim.draw_channels(system, 64, seed=3).isel(draw=[12, 20])
+    assert (solved(system, channels) > 0.99 * solved(system, channels, effort=9)).all()
+
+
+@pytest.mark.parametrize("span", [0.01, 0.05])
+def test_a_small_morphing_range_is_never_below_the_rigid_array(span):
+    channels = fim.draw_channels(DEFAULT, 200)
+    morphing, rigid = (
+        solved(DEFAULT.replace(morphing_range_wavelengths=y), channels, effort=0.25)
+        for y in (span, 0)
+    )
+    assert (morphing >= rigid * (1 - 1e-12)).all()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"morphing_power_w": 0.03, "power_budget": "total", "max_power_w": 0.05},
+        {"morphing_power_w": 0.03, "objective": "sum_rate", "morphing_range_wavelengths": 2.5},
+    ],
+)
+def test_no_single_height_move_improves_the_answer(changes):
+    system = DEFAULT.replace(**changes)
+    channels = fim.draw_channels(system, 32)
+    found = fim.solve(system, channels, effort=0.1)
+    tensors = fim.channel_tensors(system, channels).map(lambda values: values[:, None])
+    height, scattering = (torch.tensor(found[x].values)[:, None] for x in ("height", "scattering"))
+    best = fim.evaluate(system, channels, found).objective.values
+    for antenna in range(system.antennas):
+        moved = height.repeat(1, 101, 1)
+        moved[..., antenna] = torch.linspace(0, system.morphing_range_wavelengths, 101)
+        rows = channel_rows(system, tensors, moved, scattering)
+        rivals = fim.score(system, tensors, closed_form(system, rows, moved, scattering))
+        assert (rivals.objective.amax(1).numpy() <= best * (1 + 1e-5)).all()
+
+
 def test_a_wider_feasible_set_never_scores_lower():
-    channels = fim.draw_channels(DEFAULT, 32, seed=6)
+    channels = fim.draw_channels(DEFAULT, 16, seed=6)
     star, pairs, full = (solved(DEFAULT.replace(group_size=b), channels) for b in (1, 2, 4))
-    assert (full >= 0.995 * pairs).all() and (pairs >= 0.995 * star).all()
-    assert (star >= solved(DEFAULT.replace(ris="reflect"), channels) * (1 - 1e-9)).all()
+    assert (full >= pairs * (1 - 1e-12)).all() and (pairs >= star * (1 - 1e-12)).all()
+    for narrower in ({"ris": "reflect"}, {"morphing_range_wavelengths": 0}):
+        assert (star >= solved(DEFAULT.replace(**narrower), channels) * (1 - 1e-12)).all()
     for narrower in (
-        {"morphing_range_wavelengths": 0},
         {"ris": "split"},
         {"access": "oma"},
         {"phase_bits": 2},

@@ -70,9 +70,11 @@ def make_grid(system: System, channels: Channels, size: int) -> Grid:
 
 def links_at(system: System, channels: Channels, height: Tensor, scattering: Tensor) -> Links:
     """The rows of (1), with the parts that the surface's move needs."""
-    height, scattering = laid_out(system, height), laid_out(system, scattering)
-    direct = physics.array_response(channels.direct, height)
-    bs_ris = direct if not system.has_ris else physics.array_response(channels.bs_ris, height)
+    distinct = laid_out(system, height if system.morphing_range_wavelengths else height[:, :1])
+    direct = physics.array_response(channels.direct, distinct)
+    bs_ris = physics.array_response(channels.bs_ris, distinct) if system.has_ris else direct
+    direct, bs_ris = (part.expand(-1, height.shape[1], -1, -1, -1) for part in (direct, bs_ris))
+    scattering = laid_out(system, scattering)
     rows = physics.combine(system, direct, bs_ris, channels.ris_user, scattering)
     power = squared(rows)  # `sum` would lose the layout.
     gain = reduce(torch.add, power.unbind(-1)) if system.antennas <= 4 else power.sum(-1)
@@ -192,22 +194,31 @@ def grid_fields(
     return (mix * weight.sqrt()[..., None]).transpose(1, 2).contiguous() @ grid.table
 
 
-def best_heights(system: System, grid: Grid, fields: Tensor) -> Tensor:
-    """The heights (D, S, M) that maximise the power of `grid_fields`, less the cost of morphing.
+def peak(heights: Tensor, scores: Tensor) -> Tensor:
+    """Where `scores` (..., Q, M) on the grid `heights` (Q,) are highest, (..., M).
 
-    That power is a sum over the antennas, so each finds its own best grid point, and then the top
-    of a parabola through it and its neighbours.
+    That is the top of a parabola through the best grid point and its neighbours.
     """
-    size = len(grid.heights)
-    parts = fields.square().sum(1).unflatten(-1, (size, -1, 2))
-    scores = parts[..., 0] + parts[..., 1]
+    size = len(heights)
     flat = 1e-9 * scores[..., :1, :]  # Rounding must not decide a tie.
-    if system.objective == "energy_efficiency":
-        scores = scores - system.morphing_power_w * grid.heights[:, None]
     best = (scores - flat * torch.arange(size)[:, None]).max(-2, keepdim=True).indices
     centre = best.clamp(1, size - 2)
     left, middle, right = scores.gather(-2, centre + torch.tensor([[-1], [0], [1]])).split(1, -2)
     bend = 2 * middle - left - right
     curved = bend > flat
     top = torch.where(curved, centre + (right - left) / (2 * torch.where(curved, bend, 1.0)), best)
-    return (top[..., 0, :] * grid.heights[1]).clamp(0, system.morphing_range_wavelengths)
+    return (top[..., 0, :] * heights[1]).clamp(0, heights[-1].item())
+
+
+def best_heights(system: System, grid: Grid, fields: Tensor) -> Tensor:
+    """The heights (D, S, M) that maximise the power of `grid_fields`, less the cost of morphing.
+
+    That power is a sum over the antennas, so each finds its own `peak`.
+    """
+    power = fields[:, 0].square()
+    for field in fields.unbind(1)[1:]:
+        power.addcmul_(field, field)
+    scores = torch.add(*power.unflatten(-1, (len(grid.heights), -1, 2)).unbind(-1))
+    if system.objective == "energy_efficiency":
+        scores = scores - system.morphing_power_w * grid.heights[:, None]
+    return peak(grid.heights, scores)

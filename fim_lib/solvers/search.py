@@ -1,7 +1,9 @@
 """The multi-start search over heights and surface, where the closed form gives α and w."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -9,12 +11,15 @@ from torch import Tensor
 
 from fim_lib.model.physics import Allocation, Channels, channel_rows
 from fim_lib.model.system import System
+from fim_lib.model.tensors import squared
 from fim_lib.solvers import moves
-from fim_lib.solvers.closed_form import closed_form
+from fim_lib.solvers.closed_form import closed_form, water_fill
 
 # How many starts take each iteration: first from random surfaces, then from changes to the best one.
 EXPLORE = (46, 46, 24, 14, 8, 4, 2)
 EXCHANGE = (9, 7, 4, 2, 1, 1, 1, 1, 1)
+POLISH_POINTS_PER_WAVELENGTH = 16
+POLISH_TOLERANCE = 1e-5
 TIE = 1e-11  # Values this close are equal, so that rounding decides nothing.
 
 
@@ -40,7 +45,7 @@ def leaders(value: Tensor, count: int) -> Tensor:
 
 
 def signature(user: Tensor, height: Tensor) -> Tensor:
-    """What tells one hill from another: the users, and the heights to half a wavelength."""
+    """What tells one local optimum from another: the users, and the heights to half a wavelength."""
     return torch.cat([user, (2 * height + 0.49).long()], dim=-1)
 
 
@@ -52,16 +57,18 @@ def scaled(sizes: Sequence[int], effort: float, breadth: float = 1.0) -> list[in
     return [math.ceil(width * factor * breadth) for width in widths]
 
 
-def breadth(system: System) -> float:
-    """The share of the starts that a system gets.
+def plans(system: System, effort: float) -> tuple[list[int], list[int]]:
+    """EXPLORE and EXCHANGE for this system.
 
-    With no energy split there are fewer hills. In a very large system they are of nearly equal
-    height, and a start is dear.
+    With no energy split or no morphing there are fewer local optima, and with more elements they
+    lie further apart. In a very large system they are nearly equal, and a start is dear.
     """
-    if not system.has_ris:
-        return 0.6
-    size = system.users * system.subcarriers * system.ris_elements * system.antennas
-    return (0.6 if system.ris == "reflect" else 1.0) * min(1.0, math.sqrt(2**16 / size))
+    breadth = 1.0 if system.ris in ("star", "split") else 0.6
+    if system.has_ris:
+        room = 2**16 / math.prod(system.sizes.values())
+        effort *= max(1.0, min(system.ris_elements / 5, 3.0, room))
+        breadth *= min(1.0, math.sqrt(room)) * (1.0 if system.morphing_range_wavelengths else 0.6)
+    return scaled(EXPLORE, effort, breadth), scaled(EXCHANGE, effort, math.sqrt(breadth))
 
 
 def distinct_leaders(value: Tensor, signatures: Tensor, count: int) -> Tensor:
@@ -87,6 +94,12 @@ def higher(old: Point, new: Point) -> Point:
     return Point(*(choose(better, *parts) for parts in zip(new, old, strict=True)))
 
 
+def top(point: Point) -> Point:
+    """The best start of each draw, with S = 1."""
+    index = leaders(point.value, 1)
+    return Point(*(pick(part, index) for part in point))
+
+
 def random_scattering(system: System, starts: int, generator: torch.Generator) -> Tensor:
     """Feasible random surfaces, (1, S, 2, G, B, B)."""
     shape = (1, starts, 2, system.groups, system.group_size, system.group_size)
@@ -103,6 +116,13 @@ def start_at(
     return Point(height, scattering, user, weight, torch.full_like(value, -1))
 
 
+def point_at(system: System, channels: Channels, height: Tensor, scattering: Tensor) -> Point:
+    """These surfaces with the closed form's users and value."""
+    user, gain = moves.strongest(moves.links_at(system, channels, height, scattering).gain)
+    value, weight = moves.gain_weights(system, gain, height)
+    return Point(height, scattering.expand(*value.shape, -1, -1, -1, -1), user, weight, value)
+
+
 def climb(
     system: System,
     channels: Channels,
@@ -110,13 +130,12 @@ def climb(
     point: Point,
     sizes: Sequence[int],
     bias: Tensor | None = None,
-) -> Point:
-    """Iterate from each start, keeping the best `sizes` in turn. Returns the best point met, S = 1.
+) -> Iterator[Point]:
+    """Iterate from each start, keeping the best `sizes` in turn. Yields each iteration's `top`.
 
     `bias` tilts the choice of users in the first iteration. A start's stride grows while its
     value rises, and is halved when it overshoots.
     """
-    best = Point(*(part[:, :1] for part in point))
     stride = torch.ones_like(point.value)
     for iteration, keep in enumerate([*sizes[1:], 0]):
         height, scattering, user, weight, last = point
@@ -127,8 +146,8 @@ def climb(
         links = moves.links_at(system, channels, height, scattering)
         user, gain = moves.strongest(links.gain, None if iteration else bias)
         value, weight = moves.gain_weights(system, moves.laid_out(system, gain), height)
-        point, top = Point(height, scattering, user, weight, value), leaders(value, 1)
-        best = higher(best, Point(*(pick(part, top) for part in point)))
+        point = Point(height, scattering, user, weight, value)
+        yield top(point)
         if not keep:
             break
 
@@ -148,13 +167,12 @@ def climb(
             step = stride if iteration else None
             moved = moves.move_surface(system, scattering, pick(gradient, order), step)
             point = point._replace(scattering=moved)
-    return best
 
 
 def exchanges(
     system: System,
     channels: Channels,
-    best: Point | Allocation,
+    best: Point,
     starts: int,
     generator: torch.Generator,
 ) -> Point:
@@ -180,32 +198,69 @@ def exchanges(
     return point._replace(scattering=torch.where(redrawn, fresh, moved))
 
 
+def polish(system: System, channels: Channels, best: Point) -> Point:
+    """Move single antennas, with users and powers chosen afresh, until no such move gains."""
+    size = moves.grid_size(system, POLISH_POINTS_PER_WAVELENGTH)
+    heights = torch.linspace(0, system.morphing_range_wavelengths, size, dtype=torch.float64)
+    now, there = (
+        squared(channel_rows(system, channels, height, best.scattering))
+        for height in (best.height, heights[:, None])
+    )
+    gain = (now.sum(-1, keepdim=True) - now + there).amax(2).mT  # (D, Q, M, N)
+    lift_w = system.morphing_power_w * (heights[:, None] - best.height)
+    value = water_fill(system, gain, system.circuit_power(best.height)[..., None] + lift_w)[1]
+
+    target = moves.peak(heights, value)[:, None]
+    alone = torch.arange(system.antennas) == leaders(value.amax(1), 1)[..., None]
+    height = torch.cat([torch.where(alone, target, best.height), target], dim=1)
+    moved = higher(best, top(point_at(system, channels, height, best.scattering)))
+    again = moved.value[:, 0] > best.value[:, 0] * (1 + POLISH_TOLERANCE)
+    if again.any():
+        rest = Point(*(part[again] for part in moved))
+        rest = polish(system, channels.map(lambda values: values[again]), rest)
+        for part, polished in zip(moved, rest, strict=True):
+            part[again] = polished
+    return moved
+
+
 def search(
-    system: System, channels: Channels, effort: float, reflected: Allocation | None = None
+    system: System,
+    channels: Channels,
+    effort: float,
+    rivals: Sequence[Allocation] = (),
+    record: Callable[[Tensor], None] = lambda value: None,
 ) -> Allocation:
     """The closed form at the best heights and surface found for each draw, with S = 1.
 
-    `reflected` is the reflect-only optimum, if it is known. The random starts then lean to the
-    transmit side, and its neighbours are tried too.
+    It is never below `rivals`, the optima of narrower problems. For a STAR surface the first is the
+    reflect-only one: the random starts lean away from it, and its neighbours are tried too.
+    `record` is called for each iteration with the best value so far, (D,).
     """
     grid = moves.make_grid(system, channels, moves.grid_size(system))
     generator = torch.Generator().manual_seed(0)
-    explore = scaled(EXPLORE, effort, breadth(system))
-    exchange = scaled(EXCHANGE, effort, math.sqrt(breadth(system)))
+    explore, exchange = plans(system, effort)
+    known = [point_at(system, channels, rival.height, rival.scattering) for rival in rivals]
+    reflected = known[:1] if system.splits_energy else []
 
     gain = moves.mean_gain(channels)
     shape = (explore[0], system.users, system.subcarriers)
     bias = (1.1 * torch.randn(shape, generator=generator, dtype=gain.dtype)).exp()
-    if reflected is not None:
+    if reflected:
         bias[:, : system.users_transmit] *= 2
     flat = gain.new_zeros(1, 1, system.antennas)
     point = start_at(system, flat, random_scattering(system, explore[0], generator), gain, bias)
-    best = climb(system, channels, grid, point, explore, bias**0.4)
+    path = list(climb(system, channels, grid, point, explore, bias**0.4))
+    path += known[len(reflected) :]
 
     if len(exchange) > 1:
-        centres: list[Point | Allocation] = [best] if reflected is None else [best, reflected]
-        near = [exchanges(system, channels, centre, exchange[0], generator) for centre in centres]
+        centres = [reduce(higher, path), *reflected]
+        near = [exchanges(system, channels, at, exchange[0], generator) for at in centres]
         point = Point(*(torch.cat(parts, dim=1) for parts in zip(*near, strict=True)))
-        best = higher(best, climb(system, channels, grid, point, exchange))
+        path += climb(system, channels, grid, point, exchange)
+    best = reduce(higher, [*known, *path])
+    if system.morphing_range_wavelengths:
+        best = polish(system, channels, best)
+    for value in accumulate((at.value[:, 0] for at in [*path, best]), torch.maximum):
+        record(value)
     rows = channel_rows(system, channels, best.height, best.scattering)
     return closed_form(system, rows, best.height, best.scattering)

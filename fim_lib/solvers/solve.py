@@ -50,11 +50,10 @@ def _narrower(system: System) -> list[System]:
     """The problems inside this one whose optimum its own search might miss by over 0.5%."""
     if system.min_rate and system.users > system.users_per_subcarrier * system.subcarriers:
         return []  # None of them is feasible.
-    hard = closed_form_obstacle(system) is not None
     changes: list[dict] = [{"ris": "reflect"}] if system.splits_energy else []
-    if system.morphing_range_wavelengths and (hard or system.morphing_power_w):
+    if system.morphing_range_wavelengths:
         changes.append({"morphing_range_wavelengths": 0})
-    if hard and system.has_ris:
+    if system.has_ris:
         sizes = range(1, system.group_size)
         changes += [{"group_size": size} for size in sizes if system.group_size % size == 0]
     if system.min_rate and system.users_per_subcarrier > 1 and system.users <= system.subcarriers:
@@ -80,11 +79,10 @@ def _optimum(
     if closed_form_obstacle(system):
         closed = _optimum(system.replace(access="noma", min_rate=0), channels, effort, known)
         best = general.general(system, channels, closed, effort)
+        for rival in rivals:
+            best = general.better_of(system, channels, best, rival)
     else:
-        reflected = rivals[0] if rivals and system.splits_energy else None
-        best = search.search(system, channels, effort, reflected)
-    for rival in rivals:
-        best = general.better_of(system, channels, best, rival)
+        best = search.search(system, channels, effort, rivals)
     known[system] = best
     return best
 
