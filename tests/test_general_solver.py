@@ -22,14 +22,12 @@ def test_descent_finds_the_nearest_point_of_a_disc():
     target = torch.tensor([[3.0, 4.0], [0.3, -0.2]], dtype=torch.float64)
 
     def problem(x):
-        return -((x - target) ** 2).sum(-1), 1 - (x**2).sum(-1, keepdim=True)
+        return -((x - target) ** 2).sum(-1, keepdim=True), 1 - (x**2).sum(-1, keepdim=True)
 
     state = descent.begin(torch.zeros_like(target))
-    for _ in range(8):
+    for _ in range(12):
         state = descent.descend(problem, state)
-    np.testing.assert_allclose(
-        descent.restore(problem, state).best, [[0.6, 0.8], [0.3, -0.2]], atol=2e-3
-    )
+    np.testing.assert_allclose(state.x, [[0.6, 0.8], [0.3, -0.2]], atol=2e-3)
 
 
 def test_two_scalar_noma_users_get_the_textbook_powers():

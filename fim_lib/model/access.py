@@ -45,16 +45,19 @@ def interferes(access: Access, rows: Tensor) -> Tensor:
     return (mine > other) | ((mine == other) & (index[:, None] > index))
 
 
+def heard(present: Tensor, residual: float, like: Tensor) -> Tensor:
+    """The share of stream i that disturbs stream u, (..., N, U, U) at [i, u]."""
+    share = present.to(like)
+    return share + residual * share.mT * (1 - share) if residual else share
+
+
 def stream_sinr(received: Tensor, present: Tensor, residual: float, noise: Tensor) -> Tensor:
     """Γ(u→i), stream u's SINR at receiver i, (..., N, U, U) at [i, u].
 
     `present` is from `interferes`, `residual` is the share of a cancelled stream that remains, and
     `noise` is (..., U, N).
     """
-    heard = present.to(received)
-    if residual:
-        heard = heard + residual * heard.mT * (1 - heard)
-    return received / (product(received, heard) + noise.mT[..., None])
+    return received / (product(received, heard(present, residual, received)) + noise.mT[..., None])
 
 
 def decoding_excess(cross_sinr: Tensor, present: Tensor, assigned: Tensor) -> Tensor:

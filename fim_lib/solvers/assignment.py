@@ -1,7 +1,7 @@
-"""Who shares each subcarrier: a local search on a quick estimate of EE (see docs/solvers.md).
+"""Who shares each subcarrier: a local search on a quick estimate (see docs/solvers.md).
 
-A subcarrier has L slots, and `user` (D, S, L, N) names the user in each; U marks an empty slot.
-Inside this module a last axis holds the C assignments that are being compared.
+The estimate only proposes starts, and the model ranks what becomes of them. Slots are as in
+beams.py. Inside this module a last axis holds the C assignments that are being compared.
 """
 
 import math
@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from fim_lib.model.system import System
 from fim_lib.model.tensors import product, squared
-from fim_lib.solvers.moves import Links, gain_weights
+from fim_lib.solvers.closed_form import water_fill
 
 MOVES = 32
 
@@ -24,28 +24,37 @@ class Estimate(NamedTuple):
     user: Tensor  # (D, S, L, N)
     sinr: Tensor  # (D, S, L, N)
     power: Tensor  # (D, S, L, N), the part of the subcarrier's power that is due to this link, in W
-    efficiency: Tensor  # (D, S)
-    value: Tensor  # (D, S), log EE less penalties for what is infeasible
+    utility: Tensor  # (D, S)
+    value: Tensor  # (D, S), log utility less penalties for what is infeasible
 
 
-class Scene(NamedTuple):
+class Gains(NamedTuple):
     """What the estimate knows of the channels. User U, who fills empty slots, has no channel."""
 
     gain: Tensor  # (D, S, U + 1, N, 1)
     overlap: Tensor | None  # (D, S, (U + 1)², N, 1), inner products of the unit rows, for SDMA
     circuit_w: Tensor  # (D, S, 1)
-    efficiency: Tensor  # (D, S), of the closed form
+    utility: Tensor  # (D, S), a first guess
 
 
-def look(system: System, links: Links, height: Tensor) -> Scene:
-    """The scene at one choice of heights and surface."""
-    gain, overlap = links.gain.clamp(min=1e-100), None
-    if system.access == "sdma":
-        unit = (links.rows * gain.rsqrt()[..., None]).transpose(2, 3)
+def _by_user(system: System, values: float | tuple[float, ...]) -> Tensor:
+    return pad(torch.tensor(values, dtype=torch.float64).expand(system.users), (0, 1))
+
+
+def gains(system: System, rows: Tensor, height: Tensor) -> Gains:
+    """The gains of `rows` (D, S, U, N, M)."""
+    gain, overlap = squared(rows).sum(-1).clamp(min=1e-100), None
+    if system.users_per_subcarrier > 1 and not system.multiple_access.decodes:
+        unit = (rows * gain.rsqrt()[..., None]).transpose(2, 3)
         overlap = pad(product(unit, unit.mH), (0, 1, 0, 1)).flatten(-2).mT[..., None]
-    efficiency, _ = gain_weights(system, gain.amax(2), height)
+    weight, circuit_w = _by_user(system, system.user_weights or 1.0), system.circuit_power(height)
+    if system.objective == "max_min_rate":
+        power = system.total_budget_w / system.subcarriers
+        guess = (1 + power * gain.mean(2)).log2().sum(-1) / weight.sum()
+    else:
+        guess = 0.9 * weight.max() * water_fill(system, gain.amax(2), circuit_w)[1]
     gain = pad(gain, (0, 0, 0, 1), value=1e-100)[..., None]
-    return Scene(gain, overlap, system.circuit_power(height)[..., None], efficiency)
+    return Gains(gain, overlap, circuit_w[..., None], guess)
 
 
 def bytes_per_start(system: System) -> int:
@@ -74,47 +83,83 @@ def _kept_by_zero_forcing(system: System, overlap: Tensor, user: Tensor) -> Tens
     return 1 / torch.linalg.inv(gram).diagonal(dim1=-2, dim2=-1).real.movedim(-1, 2)
 
 
-def estimate(system: System, scene: Scene, user: Tensor, efficiency: Tensor) -> Estimate:
-    """Score assignments (D, S, L, N, C) by water-filling at the level that `efficiency` sets.
+def _superposing(gain: Tensor, weight: Tensor, power: Tensor) -> tuple[Tensor, Tensor]:
+    """The link that gains most from `power`, and the nats at which a stronger one gains as much."""
+    rate = weight * (gain * power).log1p()
+    free = rate == rate.amax(2, keepdim=True)
+    its_gain, its_weight = ((part * free).amax(2, keepdim=True) for part in (gain, weight))
+    crossing = (weight / its_gain - its_weight / gain) / (its_weight - weight).clamp(min=1e-100)
+    return free, (gain * crossing.clamp(min=0).minimum(power) * (weight < its_weight)).log1p()
 
-    A user's minimum rate is divided among its slots. SDMA is taken as zero-forcing, and NOMA as
-    superposition on scalar channels, in which all but the strongest get just their minimum.
+
+def estimate(system: System, known: Gains, user: Tensor, utility: Tensor) -> Estimate:
+    """Score assignments (D, S, L, N, C) by water-filling, near a guess (D, S) at their `utility`.
+
+    A user's target rate is divided among its slots. SDMA is taken as zero-forcing, and NOMA as
+    superposition on scalar channels, in which one link of a subcarrier gets all the spare power.
     """
-    gain, used = _lookup(scene.gain, user), user < system.users
-    superposed = system.access.startswith("noma")
-    free = used & (gain == gain.amax(2, keepdim=True)) if superposed else used
+    gain, used = _lookup(known.gain, user), user < system.users
+    weights, target = (_by_user(system, x) for x in (system.user_weights or 1.0, system.min_rate))
+    weight = weights[user] if system.user_weights else used.to(gain)
+    superposed = system.multiple_access.decodes and user.shape[2] > 1
+    utility, objective = utility.clamp(min=1e-100)[..., None, None, None], system.objective
+    level = system.amplifier_efficiency / (math.log(2) * utility)
+    free, owed = used, gain.new_zeros(())  # Rates are in nats.
+    if superposed and system.user_weights and objective != "max_min_rate":
+        typical = level if objective == "energy_efficiency" else 1e100 * level
+        free, owed = _superposing(gain, weight, typical.clamp(max=system.max_power_w))
+    elif superposed:
+        free = used & (gain == gain.amax(2, keepdim=True))
+
     share = torch.add(used.to(gain), free, alpha=2)
     held = gain.new_zeros(*user.shape[:2], system.users + 1, user.shape[-1])
     held.scatter_add_(2, user.flatten(2, 3), share.flatten(2, 3))
-    owed = share / held.gather(2, user.flatten(2, 3)).view_as(share).clamp(min=1)
-    owed = owed * min(system.min_rate * math.log(2), 100)  # nats
+    target = target[:, None]
+    if objective == "max_min_rate":
+        target = target.maximum(utility[..., 0] * weights[:, None])
+    each = (target * math.log(2) / held.clamp(min=1)).gather(2, user.flatten(2, 3)).view_as(share)
+    owed = (share * each).maximum(owed).clamp(max=100)
 
     if superposed:
-        loudness = (owed[:, :, None] * (gain[:, :, None] < gain[:, :, :, None])).sum(3).exp()
+        weaker = gain[:, :, None] < gain[:, :, :, None]
+        loudness = (owed[:, :, None] * weaker).sum(3).exp()
         gain = gain / loudness
-    elif scene.overlap is not None:
-        gain = gain * _kept_by_zero_forcing(system, scene.overlap, user)
-    least = owed.expm1() / gain
-    level = system.amplifier_efficiency / (math.log(2) * efficiency.clamp(min=1e-100))
-    extra = (level[..., None, None, None] - 1 / gain - least).clamp(min=0) * free
-    needed = budgeted(system, least)
-    room = (system.max_power_w - needed).clamp(min=0)
-    power = least + extra * (room / (budgeted(system, extra) + 1e-100)).clamp(max=1)
+    elif known.overlap is not None:
+        gain = gain * _kept_by_zero_forcing(system, known.overlap, user)
+    sinr = owed.expm1()
+    least = sinr / gain
+    floor = 1 / gain + least
+    if superposed and system.user_weights:
+        floor = floor + (least[:, :, :, None] * weaker).sum(2)
+    load = budgeted(system, least) / system.max_power_w
+    room = system.max_power_w * (1 - load).clamp(min=0)
+    if objective == "sum_rate":
+        level = (room + budgeted(system, floor * free)) / (budgeted(system, weight * free) + 1e-100)
+    extra = (level * weight - floor).clamp(min=0) * free
+    extra = extra * (room / (budgeted(system, extra) + 1e-100)).clamp(max=1)
+    if objective in ("transmit_power", "max_min_rate"):
+        extra = torch.zeros_like(extra)
+    sinr, power = sinr + (1 + sinr) * extra / floor, least + extra
 
-    sinr = heard = power * gain
-    residual = system.sic_residual if system.access == "noma" else 1.0
+    heard, total_w = sinr, power.sum((2, 3)) + 1e-100
+    if objective == "max_min_rate":  # What the whole budget would give.
+        load = (total_w / system.total_budget_w)[:, :, None, None]
+        heard, load = torch.where(free, sinr / load, sinr), 0 * load
+        weight = used / weights.sum()
+    residual = system.sic_residual if system.multiple_access.cancels else 1.0
     if superposed and residual:
-        heard = sinr / (1 + residual * sinr * (loudness - 1))
-    total_w = scene.circuit_w + power.sum((2, 3)) / system.amplifier_efficiency
-    efficiency = heard.log1p().sum((2, 3)) / (math.log(2) * total_w)
-    value = (efficiency + 1e-300).log()
-    value -= 3 * (needed / system.max_power_w).clamp(min=1).log().sum((2, 3))
-    if system.min_rate:
-        value -= 1e4 * (held[:, :, :-1] == 0).sum(2)
+        heard = heard / (1 + residual * heard * (loudness - 1))
+    utility = (weight * heard.log1p()).sum((2, 3)) / math.log(2)
+    if objective == "energy_efficiency":
+        utility = utility / (known.circuit_w + total_w / system.amplifier_efficiency)
+    elif objective == "transmit_power":
+        utility = 1 / total_w
+    value = (utility + 1e-300).log() - 3 * load.clamp(min=1).log().sum((2, 3))
+    value -= 1e4 * ((held == 0) & (target > 0)).sum(2)
     for shift in range(1, user.shape[2]):
         twice = (user[:, :, shift:] == user[:, :, :-shift]) & used[:, :, shift:]
         value -= 1e8 * twice.sum((2, 3))
-    return Estimate(user, sinr, power, efficiency, value)
+    return Estimate(user, sinr, power, utility, value)
 
 
 def first_assignments(system: System, starts: int, generator: torch.Generator) -> Tensor:
@@ -147,15 +192,15 @@ def neighbours(system: System, user: Tensor, count: int, generator: torch.Genera
 
 
 def improve(
-    system: System, scene: Scene, user: Tensor, passes: int, generator: torch.Generator
+    system: System, known: Gains, user: Tensor, passes: int, generator: torch.Generator
 ) -> Estimate:
     """Take the best of MOVES random changes, again and again; more often in a larger system."""
-    efficiency = 0.9 * scene.efficiency
+    utility = known.utility
     size = user.shape[2] * user.shape[3] * math.sqrt(system.users)
     for _ in range(math.ceil(passes * size / 20)):
-        tried = estimate(system, scene, neighbours(system, user, MOVES, generator), efficiency)
+        tried = estimate(system, known, neighbours(system, user, MOVES, generator), utility)
         best = (tried.value - 1e-9 * torch.arange(MOVES)).argmax(-1)
         draw, start = torch.arange(len(best))[:, None], torch.arange(best.shape[1])
         found = Estimate(*(part[draw, start, ..., best] for part in tried))
-        user, efficiency = found.user, torch.maximum(found.efficiency, 1e-3 * scene.efficiency)
+        user, utility = found.user, torch.maximum(found.utility, 1e-3 * known.utility)
     return found

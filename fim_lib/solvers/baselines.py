@@ -11,7 +11,7 @@ from fim_lib.model.channels import whole_number
 from fim_lib.model.physics import Allocation, Channels, channel_rows
 from fim_lib.model.system import System
 from fim_lib.model.tensors import phasor, squared
-from fim_lib.solvers import assignment, moves, refine
+from fim_lib.solvers import assignment, beams, moves, starts
 from fim_lib.solvers.closed_form import closed_form
 from fim_lib.solvers.solve import decide
 
@@ -74,23 +74,17 @@ def zero_forcing(system: System, channels: xr.Dataset, seed: int = 0) -> xr.Data
     """
 
     def rule(tensors: Channels) -> Allocation:
-        shares = system.access == "sdma" and system.users_per_subcarrier > 1
-        served = system if shares else system.replace(access="oma")
+        served = starts.plain(system)
+        if system.multiple_access.decodes:
+            served = served.model_copy(update={"access": "oma"})
         height, scattering = _surfaces(system, tensors, seed)
-        links = moves.links_at(system, tensors, height, scattering)
-        generator = torch.Generator().manual_seed(0)
-        user = assignment.first_assignments(served, 1, generator).expand(len(height), -1, -1, -1)
-        found = assignment.improve(
-            served, assignment.look(served, links, height), user, 30, generator
-        )
-
-        used = found.power > 0
-        rows = refine.slot_rows(system, links.rows, found.user) * used[..., None]
-        beam = refine.unit(torch.linalg.pinv(rows.transpose(2, 3)).movedim(-1, 2))
+        rows, found = starts.at_surfaces(served, tensors, height, scattering)
+        user = torch.where(found.power > 0, found.user, system.users)
+        rows, slot = beams.gathered(system, rows, user), beams.slot_of(system, user)
+        beam = beams.unit(torch.linalg.pinv(rows.transpose(2, 3)).movedim(-1, 2))
         load = assignment.budgeted(system, found.power) / system.max_power_w
         beam = beam * (found.power / load.clamp(min=1)).sqrt()[..., None]
-        return refine.by_user(
-            system, Allocation(height, beam, used.to(load), scattering), found.user
-        )
+        assigned = (slot < user.shape[2]).to(load)
+        return Allocation(height, beams.gathered(system, beam, slot), assigned, scattering)
 
     return decide(system, channels, rule, extra_bytes=lambda: assignment.bytes_per_start(system))

@@ -13,7 +13,7 @@ MARGIN = 1e-3  # Aiming this far inside the constraints makes the last iterates 
 PENALTY, GROWTH = 2.0, 1.25  # On violations: at first, and its factor after each update.
 SCALE = 2.0  # The first inverse Hessian, as a multiple of I.
 
-# From x (..., X) to a value to maximise (...,) and slacks that must not be negative (..., C).
+# From x (..., X) to values (..., V), whose least is maximised, and slacks (..., C) to keep ≥ 0.
 Problem = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
@@ -22,77 +22,73 @@ class Descent(NamedTuple):
 
     x: Tensor  # (..., X)
     merit: Tensor  # (...,), the augmented Lagrangian, which estimates the value to come
-    multiplier: Tensor  # (..., C)
+    share: Tensor  # (..., V), the logarithms of the values' multipliers
+    multiplier: Tensor  # (..., C), of the slacks
     left: Tensor  # (..., J, X); the inverse Hessian is SCALE·I + leftᵀ·right
     right: Tensor  # (..., J, X)
-    best: Tensor  # (..., X), the best feasible x so far, or else the least infeasible
-    standing: Tensor  # (...,), its rank
 
 
 def begin(x: Tensor) -> Descent:
     """The state before the first step."""
-    lowest, empty = torch.full_like(x[..., 0], -torch.inf), x[..., None, :][..., :0, :]
-    return Descent(x, lowest, torch.zeros_like(x[..., :1]), empty, empty, x, lowest)
+    zero, empty = torch.zeros_like(x[..., :1]), x[..., None, :][..., :0, :]
+    return Descent(x, zero[..., 0], zero, zero, empty, empty)
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum(-1, keepdim=True)
 
 
-def descend(problem: Problem, state: Descent, ambition: float = 1.0) -> Descent:
-    """STEPS steps on `ambition` times the value, and one update of the multipliers.
+def lagrangian(values: Tensor, slack: Tensor, state: Descent) -> tuple[Tensor, Tensor, Tensor]:
+    """The merit, and the next `share` and `multiplier`.
+
+    The least value enters by the exponential method of multipliers, a weighted soft minimum.
+    """
+    penalty = min(PENALTY * GROWTH ** (state.left.shape[-2] / (2 * STEPS)), 200)
+    value, share = values[..., 0], state.share
+    if values.shape[-1] > 1:
+        tilted = share.expand_as(values).log_softmax(-1) - penalty * values
+        value, share = -tilted.logsumexp(-1) / penalty, tilted.log_softmax(-1).clamp(min=-8)
+    multiplier = (state.multiplier - penalty * (slack - MARGIN)).clamp(min=0)
+    return value - (multiplier**2 - state.multiplier**2).sum(-1) / (2 * penalty), share, multiplier
+
+
+def descend(problem: Problem, state: Descent) -> Descent:
+    """STEPS steps, and one update of the multipliers.
 
     Each step costs one evaluation: a trial that fails is not taken, but still updates the Hessian,
     and the next is shorter. The Hessian is kept as its updates, so the cost is linear in X.
     """
-    x, _, multiplier, left, right, best, standing = state
-    done = left.shape[-2]
-    penalty = min(PENALTY * GROWTH ** (done / (2 * STEPS)), 200)
-    left, right = (torch.nn.functional.pad(part, (0, 0, 0, 2 * STEPS)) for part in (left, right))
+    x, done = state.x, state.left.shape[-2]
+    left, right = (torch.nn.functional.pad(part, (0, 0, 0, 2 * STEPS)) for part in state[-2:])
 
-    def curve(vector: Tensor) -> Tensor:
+    def inverse_hessian(vector: Tensor) -> Tensor:
         return SCALE * vector + (vector[..., None, :] @ left.mT @ right)[..., 0, :]
 
-    def measure(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        nonlocal best, standing
+    def measure(x: Tensor) -> list[Tensor]:
         with torch.enable_grad():
             x = x.detach().requires_grad_()
-            value, slack = problem(x)
-            pull = (multiplier - penalty * (slack - MARGIN)).clamp(min=0)
-            merit = ambition * value - (pull**2 - multiplier**2).sum(-1) / (2 * penalty)
-            (slope,) = torch.autograd.grad(merit.sum(), x)
-        shortfall = slack.clamp(max=0).expm1().sum(-1)
-        rank = torch.where(shortfall == 0, value, 1e6 * (shortfall - 1))
-        better = rank > standing
-        best, standing = choose(better, x.detach(), best), torch.where(better, rank, standing)
-        return merit.nan_to_num(-1e300), slope.nan_to_num(0, 0, 0), pull
+            merit, *multipliers = lagrangian(*problem(x), state)
+            (gradient,) = torch.autograd.grad(merit.sum(), x)
+        return [merit.nan_to_num(-1e300), gradient.nan_to_num(0, 0, 0), *multipliers]
 
-    merit, slope, pull = measure(x)
-    reach = torch.ones_like(x[..., :1])
+    merit, gradient, *multipliers = measure(x)
+    radius = torch.ones_like(x[..., :1])
     for row in range(done, done + 2 * STEPS, 2):
-        step = curve(slope)
+        step = inverse_hessian(gradient)
         longest = step.abs().amax(-1, keepdim=True)
-        step = step * (reach / (longest + 1e-300)).clamp(max=1)
-        new_merit, new_slope, new_pull = measure(x + step)
+        step = step * (radius / (longest + 1e-300)).clamp(max=1)
+        trial = measure(x + step)
 
-        change = slope - new_slope
-        bend, curved = _dot(step, change), curve(change)
-        sound = (bend > 1e-14) & (new_merit > merit - 1)[..., None]
-        inverse = torch.where(sound, 1 / bend, 0.0)
-        update = inverse * ((1 + inverse * _dot(change, curved)) / 2 * step - curved)
+        change = gradient - trial[1]
+        curvature, mapped = _dot(step, change), inverse_hessian(change)
+        sound = (curvature > 1e-14) & (trial[0] > merit - 1)[..., None]
+        inverse = torch.where(sound, 1 / curvature, 0.0)
+        update = inverse * ((1 + inverse * _dot(change, mapped)) / 2 * step - mapped)
         pair = torch.stack([step, update.nan_to_num(0, 0, 0)], dim=-2)
         left[..., row : row + 2, :], right[..., row : row + 2, :] = pair, pair.flip(-2)
 
-        taken = new_merit > merit
-        reach = choose(taken, (2 * reach).clamp(max=1), torch.minimum(reach, longest) / 2.5)
-        x, slope = choose(taken, x + step, x), choose(taken, new_slope, slope)
-        merit, pull = choose(taken, new_merit, merit), choose(taken, new_pull, pull)
-    return Descent(x, merit, pull, left, right, best, standing)
-
-
-def restore(problem: Problem, state: Descent) -> Descent:
-    """Walk from x into the feasible set, paying no heed to the value."""
-    state = begin(state.x)._replace(best=state.best, standing=state.standing)
-    for _ in range(2):
-        state = descend(problem, state, ambition=0.0)
-    return state
+        taken = trial[0] > merit
+        radius = choose(taken, (2 * radius).clamp(max=1), torch.minimum(radius, longest) / 2.5)
+        pairs = zip([x + step, *trial], [x, merit, gradient, *multipliers], strict=True)
+        x, merit, gradient, *multipliers = (choose(taken, *pair) for pair in pairs)
+    return Descent(x, merit, multipliers[0], multipliers[1], left, right)

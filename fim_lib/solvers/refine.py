@@ -1,204 +1,208 @@
-"""The smooth problem that is left once the users are assigned (see docs/solvers.md).
+"""An allocation as a smooth function of free real variables x (see docs/solvers.md).
 
-Heights, surface and power budget hold by construction. Minimum rates, (3b) and the decoding order
-are slacks. Slots run from the weakest user to the strongest, and take the place of users in the
-model's functions.
+The users are fixed. Heights, surface, power budget and the ranges of a system's own variables hold
+by construction, and beams follow the channel rows as the surfaces move.
 """
 
 import math
-from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fim_lib.model import access, surface
-from fim_lib.model.physics import Allocation, Channels, channel_rows
-from fim_lib.model.system import System
+from fim_lib.model import surface
+from fim_lib.model.metrics import Downlink
+from fim_lib.model.physics import Allocation, Channels
+from fim_lib.model.system import System, Variable
 from fim_lib.model.tensors import product, squared
-from fim_lib.solvers.assignment import budgeted
-from fim_lib.solvers.descent import Problem
+from fim_lib.solvers import beams
+from fim_lib.solvers.beams import TINY, gathered, unit
+from fim_lib.solvers.closed_form import closed_form_obstacle
 from fim_lib.solvers.moves import laid_out
 
-TINY = 1e-150
+Start = dict[str, Tensor]  # What x = 0 stands for. Each tensor is (D, S, ...).
 
 
-class Start(NamedTuple):
-    """The point that the variables are measured from."""
-
-    height: Tensor  # (D, S, M)
-    scattering: Tensor  # (D, S, 2, G, B, B)
-    user: Tensor  # (D, S, L, N)
-    power: Tensor  # (D, S, L, N), W
-    mix: Tensor  # (D, S, N, L, L); NOMA's beam u is Σ_i mix[u, i] times slot i's matched beam
-
-
-def _shapes(system: System) -> list[tuple[int, ...]]:
-    """The variables: heights, surface, log powers and beam directions."""
-    slots, size = system.users_per_subcarrier, system.group_size
-    links = (slots, system.subcarriers)
-    mix = (system.subcarriers, slots, slots, 2) if system.access.startswith("noma") else links
-    blocks = (3, system.groups) if size == 1 else (2, system.groups, size, size, 2)
-    return [(system.antennas,), blocks, links, mix]
-
-
-def variables(system: System) -> int:
-    """X."""
-    return sum(map(math.prod, _shapes(system)))
-
-
-def slot_rows(system: System, rows: Tensor, user: Tensor) -> Tensor:
-    """The row (D, S, L, N, M) of the user in each slot."""
-    index = user.clamp(max=system.users - 1)[..., None].expand(*user.shape, rows.shape[-1])
-    return laid_out(system, rows.conj().gather(2, index)).conj()
-
-
-def unit(vectors: Tensor) -> Tensor:
-    """`vectors` scaled to norm 1 on the last axis; zero stays zero."""
-    return vectors * (squared(vectors).sum(-1, keepdim=True) + TINY).rsqrt()
-
-
-def _matched_beams(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Unit beams (..., N, L, M) in phase with the last slot's, and their overlap with it."""
-    beams = unit(rows.conj().transpose(-3, -2))
-    overlap = (beams.conj() * beams[..., -1:, :]).sum(-1, keepdim=True) + 1e-12
-    return beams * overlap.sgn(), overlap.abs()[..., 0]
-
-
-def make_start(
-    system: System,
-    height: Tensor,
-    scattering: Tensor,
-    rows: Tensor,
-    user: Tensor,
-    sinr: Tensor,
-    power: Tensor,
-) -> Start:
-    """Order the slots, and set powers and beams that come near the estimated `sinr`."""
-    rows = slot_rows(system, rows.expand(*user.shape[:2], -1, -1, -1), user)
-    gain, order = torch.where(user < system.users, squared(rows).sum(-1), -1).sort(
-        dim=2, stable=True
+def beams_are_known(system: System) -> bool:
+    """Whether the optimal beams are known to be MMSE filters, or mixtures of matched beams."""
+    plain = {"access": "oma", "objective": "sum_rate", "min_rate": 0.0, "user_weights": None}
+    scheme = system.multiple_access
+    return scheme.decodes >= scheme.cancels and not closed_form_obstacle(
+        system.model_copy(update=plain)
     )
-    user, sinr, power = (part.gather(2, order) for part in (user, sinr, power))
-    rows, floor = rows.gather(2, order[..., None].expand_as(rows)), 1 / gain.clamp(min=1e-100)
-    slots = user.shape[2]
-    mix = torch.zeros(*user.shape[:2], system.subcarriers, slots, slots, dtype=rows.dtype)
-    if system.access.startswith("noma"):
-        overlap, later = _matched_beams(rows)[1].mT, torch.zeros_like(power[:, :, 0])
-        for slot in reversed(range(slots)):
-            # A beam must be as loud at the strongest user as (3b) asks, and then reach its own.
-            own, cosine = floor[:, :, slot], overlap[:, :, slot]
-            shared = (later + floor[:, :, -1]).sqrt()
-            private = ((cosine**2 * later + own).sqrt() - cosine * shared).clamp(min=0)
-            mix[..., slot, -1] = shared / (shared + private)
-            mix[..., slot, slot] += private / (shared + private)
-            power[:, :, slot] = sinr[:, :, slot] * (later + own)
-            later = later + power[:, :, slot]
-    power = power.clamp(max=2 * system.max_power_w)
-    idle = 1e-3 * power.amax((2, 3), keepdim=True)  # A log power cannot start from zero.
-    height, scattering = (x.expand(*user.shape[:2], *x.shape[2:]) for x in (height, scattering))
-    return Start(height, scattering, user, torch.where(power > 0, power, idle), mix)
 
 
-def _moved_surface(system: System, scattering: Tensor, change: Tensor) -> Tensor:
-    if system.group_size == 1:
-        entries = scattering[..., 0, 0]
-        split, common, relative = change.unbind(-2)
-        split = split + torch.atan2(entries[..., 1, :].abs(), entries[..., 0, :].abs())
-        phases = entries.angle() + torch.stack([common, common + relative], dim=-2)
-        return surface.diagonal_scattering(system, split, phases)
-    # Cholesky, as the polar factor's SVD has no gradient where singular values are equal.
-    blocks = scattering + torch.complex(*change.unbind(-1)) * surface.wiring(
-        system, system.group_size
-    )
-    factor, _ = torch.linalg.cholesky_ex((blocks.mH @ blocks).sum(2, keepdim=True), upper=True)
-    return torch.linalg.solve_triangular(factor, blocks, upper=True, left=False)
+def morphing_range(system: System, channels: Channels) -> Tensor:
+    """How far antennas may usefully move, (D, 1, 1): nowhere if no path depends on the height."""
+    slopes = torch.cat([channels.direct.slope.flatten(2), channels.bs_ris.slope.flatten(2)], -1)
+    return system.morphing_range_wavelengths * slopes.any(-1, keepdim=True).double()
 
 
-def _decode(
-    system: System, channels: Channels, start: Start, x: Tensor
-) -> tuple[Allocation, Tensor]:
-    """The allocation over slots at x, and the slots' rows."""
-    shapes = _shapes(system)
-    parts = laid_out(system, x).split([math.prod(shape) for shape in shapes], dim=-1)
-    lift, change, log_power, steer = (
-        p.unflatten(-1, s) for p, s in zip(parts, shapes, strict=True)
-    )
-    height, scattering, span = start.height, start.scattering, system.morphing_range_wavelengths
-    if span:
-        angle = (height / span).sqrt().asin().clamp(0.02, math.pi / 2 - 0.02)
-        height = span * (angle + lift / max(span, 1)).sin() ** 2
-    if system.has_ris:
-        scattering = _moved_surface(system, scattering, change)
-    rows = channel_rows(system, channels, laid_out(system, height), laid_out(system, scattering))
-    rows, assigned = slot_rows(system, rows, start.user), (start.user < system.users).to(x)
-
-    # Power passes unchanged up to half the budget, and beyond that tends smoothly to the budget.
-    power = start.power * log_power.exp() * assigned
-    load = (budgeted(system, power) / system.max_power_w).clamp(min=0.5)
-    power = power * (1 - 0.5 / (load + 0.5) ** 2) / load
-
-    if system.access == "oma":
-        beam = rows.conj()
-    elif system.access == "sdma":
-        # Optimal beams are the MMSE filters of an uplink (duality), whose powers are variables.
-        stacked = rows.transpose(2, 3)
-        gram = product(stacked, stacked.mH) * (power * steer.exp()).mT[..., None, :]
-        filters, _ = torch.linalg.solve_ex(gram + torch.eye(gram.shape[-1]), stacked)
-        beam = filters.conj().transpose(2, 3)
-    else:
-        mix = start.mix + torch.complex(*steer.unbind(-1)) / 2
-        beam = product(mix, _matched_beams(rows)[0]).transpose(2, 3)
-    beam = unit(beam) * ((power + TINY).sqrt() * assigned)[..., None]
-    return Allocation(height, beam, assigned, scattering), rows
+def _fraction(position: Tensor) -> Tensor:
+    """A number in (0, 1] that is exponential in `position`, but has a smooth top at 0."""
+    return (1 - (1 + position**2).sqrt()).exp()
 
 
-def _value_and_slack(
-    system: System, channels: Channels, start: Start, x: Tensor
-) -> tuple[Tensor, Tensor]:
-    """N·log EE, whose curvature is then the same at any size, and slacks in log units."""
-    (height, beam, assigned, _), rows = _decode(system, channels, start, x)
-    slots = system.users_per_subcarrier
-    after = torch.ones(slots, slots, dtype=torch.bool).tril(-1)
-    after = after if system.multiple_access.cancels else after | after.mT
-    received, active = access.received_power(rows, beam, assigned), assigned.mT > 0
-    cross = access.stream_sinr(received, after, system.sic_residual, x.new_ones(1, 1))
-    must_decode = after & active[..., :, None] & active[..., None, :]
-    own = cross.diagonal(dim1=-2, dim2=-1)
-    rate = own.mT.log1p().flatten(2) / math.log(2)
-    amplifiers = squared(beam).sum((2, 3, 4)) / system.amplifier_efficiency
-    efficiency = rate.sum(-1) / (system.circuit_power(height) + amplifiers)
-
-    slacks = [torch.ones_like(x[..., :1])]
-    if system.min_rate:
-        total = x.new_zeros(*x.shape[:2], system.users + 1).scatter_add(
-            2, start.user.flatten(2), rate
-        )
-        slacks.append((total[..., :-1] / system.min_rate + 1e-9).log())
-    if system.access.startswith("noma"):
-        louder = ((cross + TINY) / (own[..., None, :] + TINY)).log()
-        slacks.append(torch.where(must_decode, louder, 1.0).flatten(2))
-    if system.access == "noma":
-        stronger = (squared(rows).sum(-1) + TINY).log().diff(dim=2)
-        slacks.append(torch.where(assigned[:, :, :-1] > 0, stronger, 1.0).flatten(2))
-    return system.subcarriers * (efficiency + TINY).log(), torch.cat(slacks, dim=-1)
+def _position(fraction: Tensor) -> Tensor:
+    """The inverse of `_fraction`, kept off the top, where there is no gradient."""
+    return ((1 - fraction.clamp(TINY, 1).log()) ** 2 - 1).sqrt().clamp(min=0.01)
 
 
-def problem(system: System, channels: Channels, start: Start) -> Problem:
-    """The function of x that `descend` takes."""
-    start = Start(*(laid_out(system, part) for part in start))
-    return partial(_value_and_slack, system, channels, start)
+def _load(system: System, radiated: Tensor) -> Tensor:
+    """The share of its budget that is used, (D, S, N or 1)."""
+    budgeted = radiated.sum(-1, keepdim=True) if system.power_budget == "total" else radiated
+    return budgeted / system.max_power_w + TINY
 
 
-def by_user(system: System, slots: Allocation, user: Tensor) -> Allocation:
-    """An allocation over slots as one over users."""
-    holds = (user[:, :, :, None] == torch.arange(system.users)[:, None]) * slots.assigned[
-        :, :, :, None
-    ]
-    beam = (holds[..., None] * slots.beam[:, :, :, None]).sum(2)
-    return slots._replace(beam=beam, assigned=holds.amax(2))
+def _by_subcarrier(values: Tensor, variable: Variable) -> Tensor | float:
+    """(D, S, N or 1) laid along a variable's dimensions."""
+    if values.shape[-1] > 1 and "subcarrier" not in variable.dims:
+        return 1.0
+    return values.unflatten(-1, [-1 if dim == "subcarrier" else 1 for dim in variable.dims])
 
 
-def allocation_at(system: System, channels: Channels, start: Start, x: Tensor) -> Allocation:
-    """The allocation over users at x."""
-    return by_user(system, _decode(system, channels, start, x)[0], start.user)
+class Variables:
+    """The variables of one system: `start` sets x = 0 at an allocation, and `link` reads any x."""
+
+    def __init__(self, system: System) -> None:
+        self.system, self.known, self.own = system, beams_are_known(system), system.variables()
+        slots, size = system.users_per_subcarrier, system.group_size
+        links, shapes = (slots, system.subcarriers), {}
+        if system.morphing_range_wavelengths:
+            shapes["height"] = (system.antennas,)
+        if system.has_ris:
+            blocks = (2, system.groups, size, size, 2)
+            shapes["scattering"] = (3, system.groups) if size == 1 else blocks
+        shapes["power"] = links
+        if not self.known:
+            shapes["direction"] = (*links, system.antennas, 2)
+        elif system.multiple_access.decodes:
+            shapes["mix"] = (system.subcarriers, slots, slots, 2)
+        for name, variable in self.own.items():
+            shape = tuple(system.sizes[dim] for dim in variable.dims)
+            if variable.beam:
+                shapes[f"own {name} direction"], shape = (*shape, 2), (*shape[:-1], 1)
+            elif not math.isfinite(variable.high - variable.low):
+                raise ValueError(f"solve needs finite limits for the variable {name!r}")
+            shapes[f"own {name}"] = shape
+        self.shapes: dict[str, tuple[int, ...]] = shapes
+        self.count = sum(map(math.prod, shapes.values()))
+
+    def _basis(self, rows: Tensor, power: Tensor) -> Tensor:
+        decodes = self.system.multiple_access.decodes
+        return beams.matched(rows) if decodes or rows.shape[2] == 1 else beams.mmse(rows, power)
+
+    def start(self, channels: Channels, allocation: Allocation) -> Start:
+        """Measure x from `allocation`, with each subcarrier's slots in order of strength."""
+        system, link = self.system, Downlink(self.system, channels, allocation)
+        allocation = link.allocation
+        strength = torch.where(allocation.assigned > 0, squared(link.rows).sum(-1), -1)
+        strength, user = strength.sort(dim=2, stable=True)
+        user = torch.where(strength < 0, system.users, user)[:, :, -system.users_per_subcarrier :]
+        rows, beam = (gathered(system, part, user) for part in (link.rows, allocation.beam))
+        power, used = squared(beam).sum(-1), user < system.users
+        faint = 1e-3 * power.amax((2, 3), keepdim=True).clamp(TINY, system.max_power_w)
+        direction = torch.where(power[..., None] > 0, unit(beam), beams.matched(rows))
+        power = torch.where(power > 0, power, faint) * used  # A log power cannot start from zero.
+        if self.known and not system.multiple_access.decodes:
+            power = beams.dual_power(beams.coupling(rows, direction).mT, power)
+        start = allocation._asdict() | {"user": user, "slot": beams.slot_of(system, user)}
+        start["assigned"] = (start["slot"] < user.shape[2]).to(power)
+
+        if system.multiple_access.decodes or not self.known:
+            basis = self._basis(rows, power).transpose(2, 3)
+            gram = basis @ basis.mH + 1e-3 * torch.eye(user.shape[2])
+            wanted = direction.transpose(2, 3)
+            start["mix"] = torch.linalg.solve_ex(gram, wanted @ basis.mH, left=False)[0]
+            start["rest"] = direction - (start["mix"] @ basis).transpose(2, 3)
+        for name, variable in self.own.items():
+            value = start[name]
+            if variable.beam:
+                silent = squared(value).sum(-1, keepdim=True) == 0
+                level = faint.view(*value.shape[:2], *[1] * len(variable.dims)).sqrt()
+                start[f"own {name}"] = torch.where(silent, level / system.antennas, value)
+            else:
+                fraction = (value - variable.low) / (variable.high - variable.low + TINY)
+                start[f"own {name}"] = _position(fraction.clamp(min=1e-4))
+        span, load = morphing_range(system, channels), _load(system, link.radiated)
+        angle = (allocation.height / (span + TINY)).clamp(0, 1).sqrt().asin()
+        load = load.maximum(faint[..., 0] / system.max_power_w)
+        return start | {
+            "power": power,
+            "span": span.expand(*user.shape[:2], 1),
+            "angle": angle.clamp(0.02, math.pi / 2 - 0.02),
+            "load": _position(load) + load.log(),
+            "interferes": link.interferes.expand(*user.shape[:2], system.subcarriers, -1, -1),
+        }
+
+    def _surfaces(self, start: Start, x: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        system, height, scattering = self.system, start["height"], start["scattering"]
+        if "height" in x:
+            angle = start["angle"] + x["height"] / max(system.morphing_range_wavelengths, 1)
+            height = start["span"] * angle.sin() ** 2
+        if system.has_ris and system.group_size == 1:
+            entries = scattering[..., 0, 0]
+            change = x["scattering"] * math.sqrt(max(system.ris_elements / 4, 1))
+            split, common, relative = change.unbind(-2)
+            split = split + torch.atan2(entries[..., 1, :].abs(), entries[..., 0, :].abs())
+            phases = entries.angle() + torch.stack([common, common + relative], dim=-2)
+            scattering = surface.diagonal_scattering(system, split, phases)
+        elif system.has_ris:
+            # Cholesky, as the polar factor's SVD has no gradient where singular values are equal.
+            change = torch.complex(*x["scattering"].unbind(-1))
+            blocks = scattering + change * surface.wiring(system, system.group_size)
+            gram = (blocks.mH @ blocks).sum(2, keepdim=True)
+            factor, _ = torch.linalg.cholesky_ex(gram, upper=True)
+            scattering = torch.linalg.solve_triangular(factor, blocks, upper=True, left=False)
+        return laid_out(system, height), laid_out(system, scattering)
+
+    def link(self, channels: Channels, start: Start, point: Tensor) -> Downlink:
+        """The model at x = `point` (D, S, X)."""
+        system, assigned = self.system, start["assigned"]
+        parts = laid_out(system, point).split(list(map(math.prod, self.shapes.values())), -1)
+        x = {
+            name: part.view(*part.shape[:2], *shape)
+            for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
+        }
+        height, scattering = self._surfaces(start, x)
+        own = {}
+        for name, variable in self.own.items():
+            origin, change = start[f"own {name}"], x[f"own {name}"]
+            if variable.beam:
+                turn = torch.complex(*x[f"own {name} direction"].unbind(-1)) / 2
+                size = origin.norm(dim=-1, keepdim=True) * (change / 2).exp()
+                own[name] = size * unit(unit(origin) + turn)
+            else:
+                own[name] = variable.low + (variable.high - variable.low) * _fraction(
+                    origin - change
+                )
+        allocation = system.allocation(height, start["beam"], assigned, scattering, **own)
+        before = Downlink(system, channels, allocation)
+        rows = gathered(system, before.rows, start["user"])
+
+        def scale(radiated: Tensor) -> Tensor:
+            load = _load(system, radiated)
+            return _fraction(start["load"] - load.log()) / load
+
+        power = start["power"] * x["power"].exp()
+        if self.known:
+            power = power * scale(power.sum(2))[:, :, None]
+        direction = self._basis(rows, power)
+        if "mix" in start:
+            mix = start["mix"] + (torch.complex(*x["mix"].unbind(-1)) / 2 if self.known else 0)
+            direction = product(mix, direction.transpose(2, 3)).transpose(2, 3)
+            if not self.known:
+                direction = (
+                    direction + start["rest"] + torch.complex(*x["direction"].unbind(-1)) / 2
+                )
+            direction = unit(direction)
+        elif rows.shape[2] > 1:  # The variables are the powers of the dual uplink.
+            power = beams.dual_power(beams.coupling(rows, direction), power)
+        beam = gathered(system, direction * (power + TINY).sqrt()[..., None], start["slot"])
+        allocation = allocation._replace(beam=beam)
+        known = {"rows": before.rows}
+        if not self.known:  # Its rows may depend on the beams, and it may radiate more than these.
+            known = {"direct": before.direct, "bs_ris": before.bs_ris}
+            factor = scale(Downlink(system, channels, allocation, **known).radiated).sqrt()
+            sent = {n: own[n] * _by_subcarrier(factor, v) for n, v in self.own.items() if v.beam}
+            allocation = allocation._replace(beam=beam * factor[:, :, None, :, None], **sent)
+        return Downlink(system, channels, allocation, interferes=start["interferes"], **known)

@@ -3,17 +3,22 @@
 import math
 from collections.abc import Callable
 from numbers import Real
+from operator import itemgetter
 
+import numpy as np
 import torch
 import xarray as xr
+from torch import Tensor
 
 from fim_lib.model import datasets
 from fim_lib.model.channels import estimate_channels
 from fim_lib.model.memory import chunks
+from fim_lib.model.metrics import score
 from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
-from fim_lib.solvers import assignment, descent, general, moves, refine, search
+from fim_lib.solvers import assignment, descent, general, moves, search, starts
 from fim_lib.solvers.closed_form import closed_form_obstacle
+from fim_lib.solvers.refine import Variables
 
 NESTING_EFFORT = 0.25  # From here up, the narrower problems are solved too.
 
@@ -22,24 +27,24 @@ def decide(
     system: System,
     channels: xr.Dataset,
     rule: Callable[[Channels], Allocation],
-    starts: int = 1,
+    copies: int = 1,
     extra_bytes: Callable[[], float] = float,
 ) -> xr.Dataset:
     """Apply `rule` to the channels as a method sees them, in chunks with axes (D, 1, ...).
 
-    Each draw needs room for `starts` copies of its channels and of the height grid's fields, and
-    `extra_bytes` for each start.
+    Each draw needs room for `copies` of its channels and of the height grid's fields, and
+    `extra_bytes` for each copy.
     """
     arrays = datasets.channel_arrays(system, channels)
     if system.estimation_error:
         arrays = datasets.channel_arrays(system, estimate_channels(system, channels))
-    size = starts * (datasets.bytes_per_draw(system, arrays) / 2 + extra_bytes())
-    size += moves.grid_bytes(system, arrays, moves.grid_size(system), starts)
+    size = copies * (datasets.bytes_per_draw(system, arrays) / 2 + extra_bytes())
+    size += moves.grid_bytes(system, arrays, moves.grid_size(system), copies)
 
     def apply(chunk: slice) -> Allocation:
         tensors = datasets.channels_from_arrays(system, arrays, chunk)
         chosen = rule(tensors.map(lambda values: moves.laid_out(system, values[:, None])))
-        return Allocation(*(part[:, 0] for part in chosen))
+        return type(chosen)(*(part[:, 0] for part in chosen))
 
     parts = chunks(len(datasets.draw_labels(channels)), size, 200e6)
     with torch.no_grad():
@@ -47,64 +52,125 @@ def decide(
 
 
 def _narrower(system: System) -> list[System]:
-    """The problems inside this one whose optimum its own search might miss by over 0.5%."""
-    if system.min_rate and system.users > system.users_per_subcarrier * system.subcarriers:
-        return []  # None of them is feasible.
-    changes: list[dict] = [{"ris": "reflect"}] if system.splits_energy else []
-    if system.morphing_range_wavelengths:
+    """The problems inside this one that are solved apart. The general solver holds the others."""
+    closed, changes = not closed_form_obstacle(system), list[dict]()
+    if system.splits_energy and (closed or system.coupled_phases):
+        changes.append({"ris": "reflect"})
+    if system.morphing_range_wavelengths and closed:
         changes.append({"morphing_range_wavelengths": 0})
     if system.has_ris:
         sizes = range(1, system.group_size)
         changes += [{"group_size": size} for size in sizes if system.group_size % size == 0]
-    if system.min_rate and system.users_per_subcarrier > 1 and system.users <= system.subcarriers:
-        changes.append({"access": "oma"})
-    return [system.replace(**change) for change in changes]
+    narrower = [system.model_copy(update=change) for change in changes]
+    return narrower if type(system) is System else [*narrower, starts.plain(system)]
 
 
 def _regrouped(system: System, allocation: Allocation) -> Allocation:
-    """The same allocation with its scattering blocks set on the diagonal of the system's."""
-    blocks = allocation.scattering.unflatten(3, (system.groups, -1))
-    wide = torch.diag_embed(blocks.movedim(4, -1), dim1=4, dim2=6)
-    return allocation._replace(scattering=wide.flatten(6, 7).flatten(4, 5))
+    """The same allocation with its scattering matrices cut into blocks of the system's size."""
+    size = math.lcm(system.group_size, allocation.scattering.shape[-1])
+    blocks = allocation.scattering.unflatten(3, (system.ris_elements // size, -1))
+    wide = torch.diag_embed(blocks.movedim(4, -1), dim1=4, dim2=6).flatten(6, 7).flatten(4, 5)
+    cut = wide.unflatten(5, (-1, system.group_size)).unflatten(4, (-1, system.group_size))
+    return allocation._replace(scattering=cut.diagonal(0, 4, 6).movedim(-1, 4).flatten(3, 4))
+
+
+def _without_sharing(
+    system: System, channels: Channels, effort: float, best: Allocation
+) -> Allocation:
+    """The closed form's optimum for OMA, on the draws where a quick search comes near `best`."""
+    quick = search.search(system, channels, 0.1)
+    ours, theirs = (score(system, channels, one).utility[:, 0] for one in (quick, best))
+    (near,) = (ours > 0.8 * theirs).nonzero(as_tuple=True)
+    if not len(near):
+        return quick
+    found = _optimum(system, channels.map(itemgetter(near)), effort, {})
+    return Allocation(*(old.index_put((near,), new) for old, new in zip(quick, found, strict=True)))
 
 
 def _optimum(
-    system: System, channels: Channels, effort: float, known: dict[System, Allocation]
+    system: System,
+    channels: Channels,
+    effort: float,
+    known: dict[System, Allocation],
+    record: general.Record = lambda value: None,
 ) -> Allocation:
     """Solve `system`, keeping the optimum of a narrower problem where that is better."""
     if system in known:
         return known[system]
-    narrower = _narrower(system) if effort >= NESTING_EFFORT else []
+    nested = effort >= NESTING_EFFORT and general.can_serve(system)
+    narrower = _narrower(system) if nested else []
     rivals = [_regrouped(system, _optimum(other, channels, effort, known)) for other in narrower]
-    if closed_form_obstacle(system):
-        closed = _optimum(system.replace(access="noma", min_rate=0), channels, effort, known)
-        best = general.general(system, channels, closed, effort)
-        for rival in rivals:
-            best = general.better_of(system, channels, best, rival)
-    else:
-        best = search.search(system, channels, effort, rivals)
+    if not closed_form_obstacle(system):
+        known[system] = search.search(system, channels, effort, rivals, record)
+        return known[system]
+    found = general.general(system, channels, effort, nested, record)
+    best = general.best_of(system, channels, [found, *rivals], record)
+    alone = system.model_copy(update={"access": "oma"})
+    if nested and not closed_form_obstacle(alone):
+        rival = _without_sharing(alone, channels, effort, best)
+        best = general.best_of(system, channels, [best, rival], record)
     known[system] = best
     return best
 
 
-def solve(system: System, channels: xr.Dataset, effort: float = 1.0) -> xr.Dataset:
-    """The allocation of highest EE that a deterministic search finds for each draw.
+def _trace(system: System, histories: list[list[Tensor]]) -> tuple:
+    """The utilities that each chunk recorded, as one variable in the objective's units."""
+    length = max(map(len, histories))
+    padded = [torch.stack(one + one[-1:] * (length - len(one)), 1) for one in histories]
+    utility = torch.cat(padded).cummax(1).values
+    value = torch.where(utility > 0, 1 / utility if system.goal.minimise else utility, math.nan)
+    attrs = {"units": system.goal.units, "long_name": system.goal.label}
+    return ("draw", "iteration"), value.numpy(), attrs
+
+
+def solve(
+    system: System,
+    channels: xr.Dataset,
+    effort: float = 1.0,
+    start: xr.Dataset | None = None,
+    trace: bool = False,
+) -> xr.Dataset:
+    """The allocation with the best objective that a deterministic search finds for each draw.
 
     Where it finds nothing feasible, it returns its closest attempt, and `evaluate` says so. The
     work grows in proportion to `effort`: 0.1 is a quick look, and 10 a check of the default.
+
+    `start` is an allocation, or part of one, to search from as well; the result is never worse than
+    a feasible one. `trace` adds the variable `trace`: the best feasible objective after each
+    `iteration`, which is NaN until there is one.
     """
     if isinstance(effort, bool) or not isinstance(effort, Real) or not 0 < float(effort) <= 1e4:
         raise ValueError(f"effort must be a number above 0 and at most 10,000, not {effort!r}")
-    width = math.sqrt(effort)
+    width, given, done = math.sqrt(effort), {}, 0
+    histories: list[list[Tensor]] = []
+    if start is not None:
+        datasets.channel_arrays(system, channels)
+        given = datasets.allocation_arrays(
+            system, datasets.completed(system, channels, start), channels
+        )
 
     def extra_bytes() -> float:
         """The assignments tried at once, and the Hessian's updates."""
         if not closed_form_obstacle(system):
             return 0
-        hessian = 8 * width * descent.STEPS**2 * refine.variables(system)
-        return assignment.bytes_per_start(system) + hessian
+        hessian = 8 * width * descent.STEPS**2 * Variables(system).count
+        return 2 * (assignment.bytes_per_start(system) + hessian)
 
     def rule(tensors: Channels) -> Allocation:
-        return _optimum(system, tensors, effort, {})
+        nonlocal done
+        histories.append([])
+        record = histories[-1].append if trace else lambda value: None
+        best = _optimum(system, tensors, effort, {}, record)
+        if given:
+            chunk, done = slice(done, done + len(best.beam)), done + len(best.beam)
+            parts = {name: datasets.to_tensor(x[chunk, None]) for name, x in given.items()}
+            first = _regrouped(system, system.allocation(**parts))
+            found = general.continued(system, tensors, first, effort, record)
+            best = general.best_of(system, tensors, [best, found, first], record)
+        return best
 
-    return decide(system, channels, rule, math.ceil(search.EXPLORE[0] * width), extra_bytes)
+    chosen = decide(system, channels, rule, math.ceil(search.EXPLORE[0] * width), extra_bytes)
+    if trace:
+        chosen["trace"] = _trace(system, histories)
+        chosen["iteration"] = 1 + np.arange(chosen.sizes["iteration"])
+    return chosen

@@ -1,0 +1,190 @@
+"""Heuristic allocations for the general solver to start from. Only the model ranks the results."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fim_lib.model.metrics import Downlink
+from fim_lib.model.parameters import Parameters
+from fim_lib.model.physics import Allocation, Channels, channel_rows
+from fim_lib.model.system import System
+from fim_lib.model.tensors import squared
+from fim_lib.solvers import assignment, beams, moves, search
+from fim_lib.solvers.refine import morphing_range
+from fim_lib.solvers.search import choose, pick
+
+Merit = Callable[[Allocation], Tensor]
+
+
+def seeded(seed: int = 0) -> torch.Generator:
+    """Random numbers that are the same in every call, and so for every draw."""
+    return torch.Generator().manual_seed(seed)
+
+
+def plain(system: System) -> System:
+    """The built-in system with the same settings, which is all that the estimates know of."""
+    settings = {name: getattr(system, name) for name in Parameters.model_fields}
+    if system.objective != "energy_efficiency":
+        settings["morphing_power_w"] = 0.0
+    return System.model_construct(**settings)
+
+
+def joined(allocations: Sequence[Allocation], dim: int = 1) -> Allocation:
+    """Several batches of starts, or with `dim` = 0 of draws, as one."""
+    return type(allocations[0])(
+        *(torch.cat(parts, dim) for parts in zip(*allocations, strict=True))
+    )
+
+
+def picked(allocation: Allocation, index: Tensor) -> Allocation:
+    """The starts `index` (D, S')."""
+    return type(allocation)(*(pick(part, index) for part in allocation))
+
+
+def served(
+    system: System, height: Tensor, scattering: Tensor, rows: Tensor, found: assignment.Estimate
+) -> Allocation:
+    """The allocation whose beams give an estimate's SINRs, or come near them."""
+    user, sinr, power = found[:3]
+    order = squared(beams.gathered(system, rows, user)).sum(-1).argsort(dim=2, stable=True)
+    user, sinr, power = (part.gather(2, order) for part in (user, sinr, power))
+    rows = beams.gathered(system, rows, user)
+    if system.multiple_access.decodes or user.shape[2] == 1:
+        beam = beams.superposed(rows, sinr)
+    else:
+        beam = beams.least_power(rows, sinr, power.clamp(max=1e6 * system.max_power_w))
+    slot = beams.slot_of(system, user)
+    height, scattering = (x.expand(*user.shape[:2], *x.shape[2:]) for x in (height, scattering))
+    assigned = (slot < user.shape[2]).to(height)
+    return Allocation(height, beams.gathered(system, beam, slot), assigned, scattering)
+
+
+def at_surfaces(
+    system: System, channels: Channels, height: Tensor, scattering: Tensor
+) -> tuple[Tensor, assignment.Estimate]:
+    """The rows at one choice of surfaces, and the best assignment found for them."""
+    rows, generator = channel_rows(system, channels, height, scattering), seeded()
+    user = assignment.first_assignments(system, 1, generator).expand(len(height), -1, -1, -1)
+    return rows, assignment.improve(
+        system, assignment.gains(system, rows, height), user, 30, generator
+    )
+
+
+def screen(system: System, channels: Channels, sizes: Sequence[int]) -> Allocation:
+    """From random surfaces, alternate assignments with the search's moves, keeping `sizes`."""
+    grid, generator = moves.make_grid(system, channels, moves.grid_size(system)), seeded()
+    height = torch.rand(1, sizes[0], system.antennas, generator=generator, dtype=torch.float64)
+    height = height * morphing_range(system, channels)
+    scattering = search.random_scattering(system, sizes[0], seeded(1))
+    if system.splits_energy and not system.coupled_phases:  # A side that nobody hears gets nothing.
+        heard = channels.ris_user[:, 0, : system.users_transmit].flatten(1).any(1)
+        reflecting = system.model_copy(update={"ris": "reflect"})
+        scattering = choose(
+            heard, scattering, search.random_scattering(reflecting, sizes[0], seeded(1))
+        )
+    scattering = scattering.expand(len(height), *scattering.shape[1:])
+    user = assignment.first_assignments(system, sizes[0], generator).expand(len(height), -1, -1, -1)
+    for iteration, keep in enumerate(sizes[1:], start=1):
+        links = moves.links_at(system, channels, height, scattering)
+        known = assignment.gains(system, links.rows, height)
+        found = assignment.improve(system, known, user, 6 if iteration == 1 else 3, generator)
+        signature = search.signature(found.user.sort(2).values.flatten(2), height)
+        order = search.distinct_leaders(found.value, signature, keep)
+        height, scattering = pick(height, order), pick(scattering, order)
+        links = moves.Links(*(pick(part, order) for part in links))
+        found = assignment.Estimate(*(pick(part, order) for part in found))
+        if iteration == len(sizes) - 1:
+            break
+        user, holder = found.user, found.user.clamp(max=system.users - 1)
+        weight = found.power / (system.amplifier_efficiency * links.gain.gather(2, holder) + 1e-100)
+        slots = list(zip(holder.unbind(2), weight.unbind(2), strict=True))
+        if system.has_ris:
+            gradient = sum(moves.surface_gradient(system, channels, links, *slot) for slot in slots)
+            scattering = moves.move_surface(system, scattering, gradient)
+        if system.morphing_range_wavelengths:
+            fields = [moves.grid_fields(system, channels, grid, scattering, *s) for s in slots]
+            height = moves.best_heights(system, grid, torch.cat(fields, dim=1))
+    return served(system, height, scattering, links.rows, found)
+
+
+def exchanges(
+    system: System,
+    channels: Channels,
+    at: Allocation,
+    user: Tensor,
+    count: int,
+) -> Allocation:
+    """The `count` most promising assignments next to `user`, all at the surfaces of `at`."""
+    rows = channel_rows(system, channels, at.height, at.scattering)
+    known, user = (
+        assignment.gains(system, rows, at.height),
+        user[:, :, -system.users_per_subcarrier :],
+    )
+    near = assignment.neighbours(system, user, 8 * assignment.MOVES, seeded())
+    own = assignment.estimate(system, known, near[..., :1], known.utility)
+    tried = assignment.estimate(system, known, near, own.utility[..., 0])
+    found = assignment.Estimate(*(part[:, 0].movedim(-1, 1) for part in tried))
+    found.value[:, 0] = 1e3  # So that its copies come last.
+    order = search.distinct_leaders(found.value, found.user.sort(2).values.flatten(2), count + 1)
+    found = assignment.Estimate(*(pick(part, order[:, 1:]) for part in found))
+    return served(system, at.height, at.scattering, rows, found)
+
+
+def with_own_variables(system: System, channels: Channels, allocation: Allocation) -> Allocation:
+    """Starts with the system's own variables at levels from nearly idle to nearly full.
+
+    An extra beam takes that share of the power, along the sum of the users' matched beams.
+    """
+    draws, count = allocation.height.shape[:2]
+    levels = torch.tensor([0.5, 0.03, 0.9, 0.2, 0.002], dtype=torch.float64)
+    own, beam = {}, allocation.beam
+    rows = channel_rows(system, channels, allocation.height, allocation.scattering)
+    for place, (name, variable) in enumerate(system.variables().items()):
+        level = levels[(torch.arange(count) * (1 + place % 4)) % len(levels)]
+        sizes = [system.sizes[dim] for dim in variable.dims]
+        value = level.view(-1, *[1] * len(sizes)).expand(draws, -1, *sizes)
+        if not variable.beam:
+            own[name] = variable.low + value * (variable.high - variable.low)
+            continue
+        weight = allocation.assigned[..., None] + 0.1
+        direction = beams.unit((beams.matched(rows) * weight).sum(2))
+        shared = direction * squared(allocation.beam).sum((2, 4))[..., None].sqrt()
+        shared = shared if "subcarrier" in variable.dims else shared[:, :, :1]
+        shape = [
+            size if dim in ("subcarrier", "antenna") else 1
+            for dim, size in zip(variable.dims, sizes, strict=True)
+        ]
+        own[name] = value.sqrt() * shared.reshape(draws, count, *shape)
+        beam = beam * (1 - level).sqrt()[:, None, None, None]
+    return system.allocation(*allocation._replace(beam=beam), **own)
+
+
+def reassigned(system: System, channels: Channels, at: Allocation, merit: Merit) -> Allocation:
+    """Let the model choose, for one subcarrier after another, among simple changes of its users.
+
+    It may keep them, switch any or all off, or give the subcarrier to any one user, with a matched
+    beam or one that spares all the others. `merit` scores allocations with a further first axis.
+    """
+    rows, power = Downlink(system, channels, at).rows, squared(at.beam).sum((2, 4))
+    power = power.maximum(power.mean(-1, keepdim=True))[:, :, None].expand_as(at.assigned)
+    alone = torch.eye(system.users, dtype=power.dtype)[:, None, None, :, None]
+    fresh = [
+        part * power.sqrt()[..., None] for part in (beams.matched(rows), beams.mmse(rows, power))
+    ]
+    kept = torch.cat([torch.ones_like(alone[:1]), 1 - alone, torch.zeros_like(alone[:1])])
+    assigned = torch.cat([kept * at.assigned, *[alone.expand(-1, *power.shape)] * 2])
+    beam = torch.cat([kept[..., None] * at.beam, *(alone[..., None] * part for part in fresh)])
+    draw, start = torch.arange(len(power))[:, None], torch.arange(power.shape[1])
+    for here in torch.eye(system.subcarriers, dtype=torch.bool):
+        options = at._replace(
+            beam=torch.where(here[:, None], beam, at.beam),
+            assigned=torch.where(here, assigned, at.assigned),
+        )
+        best = (
+            (merit(options) - 1e-9 * torch.arange(len(beam))[:, None, None]).argmax(0),
+            draw,
+            start,
+        )
+        at = at._replace(beam=options.beam[best], assigned=options.assigned[best])
+    return at
