@@ -13,7 +13,8 @@ from fim_lib.io.latex import to_latex
 from fim_lib.io.matrices import channels_from_matrices
 from fim_lib.io.rays import Rays, Scene, channels_from_rays
 from fim_lib.io.tracers import scene_from_deepmimo, scene_from_sionna
-from fim_lib.learning.gym_env import agent_method
+from fim_lib.learning import losses
+from fim_lib.learning.outside import agent_method
 from fim_lib.learning.runs import Run, train
 from fim_lib.learning.settings import Training
 from fim_lib.model.channels import draw_channels, estimate_channels
@@ -52,6 +53,7 @@ __all__ = [
     "evaluate",
     "export",
     "load",
+    "losses",
     "random_allocation",
     "random_surfaces",
     "read_scene",

@@ -12,7 +12,7 @@ import xarray as xr
 from profiles import assert_unbroken, project, study
 
 import fim_lib as fim
-from fim_lib.learning import agents
+from fim_lib.learning import losses
 from fim_lib.store import fingerprint as fingerprints
 from fim_lib.store import jobs
 from fim_lib.store.fingerprint import fingerprint
@@ -140,7 +140,7 @@ def test_committed_results_outlive_a_refactoring(path, published, monkeypatch, c
     ("module", "name", "edited"),
     [
         (fim.System, "circuit_power", lambda system, height: 1.15 + 0 * height.sum(-1)),
-        (agents, "td_target", lambda reward, value, discount, _: reward + discount * value),
+        (losses, "td_target", lambda agent, reward, value: reward + 0.99 * value),
     ],
 )
 def test_an_edit_that_changes_the_numbers_stops_until_refreshed(

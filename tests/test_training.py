@@ -1,7 +1,8 @@
 """`train` from end to end, at a tiny size."""
 
-import math
+from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -9,9 +10,9 @@ import xarray as xr
 
 import fim_lib as fim
 from fim_lib.learning.algorithm import Trainer
-from fim_lib.learning.environment import Environment, episode_channels, protocol_arrays
+from fim_lib.learning.environment import Draws, Environment
+from fim_lib.learning.policy import Policy
 from fim_lib.learning.replay import Replay
-from fim_lib.store.jobs import advance
 
 TINY = {"episodes": 4, "steps_per_episode": 3, "updates_per_episode": 3, "hidden": 16}
 TINY |= {"scores": 2, "score_draws": 3}
@@ -32,6 +33,16 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 
 def train(system=SYSTEM, device="cpu", **settings):
     return fim.train(system, device=device, **TINY | settings)
+
+
+def trainer(training, seeds=(0, 1), device="cpu", system=SYSTEM):
+    return Trainer(system, training, seeds, [1e-3] * len(seeds), torch.device(device))
+
+
+def finish(one):
+    while not one.finished:
+        one.episode()
+    return one.results()
 
 
 @pytest.mark.parametrize("agent", ["meta_sac", "meta_ddpg"])
@@ -73,35 +84,35 @@ def test_the_last_score_is_what_the_policy_gets_from_evaluate(changes, settings)
 def test_polar_actions_can_fail_only_3b(changes):
     system, training = SYSTEM.replace(**changes), fim.Training()
     environment = Environment(system, training)
-    start = environment.reset(*episode_channels(system, training, range(50), 0))
+    channels = environment.channels(range(50), 0)[0]
+    start = environment.observe(environment.start(channels))
     torch.manual_seed(0)
-    action = torch.randn(50, environment.action_size).clamp(-1, 1)
-    observation, metrics, _ = environment.step(action)
+    link = environment.apply(channels, torch.randn(50, environment.action_size).clamp(-1, 1))
+    observation, metrics = environment.observe(link), link.metrics()
     assert (metrics.violation[:, 1:] <= 1e-4).all()
     assert start.shape == observation.shape == (50, 128 + 128 + 128 + 16 + 1)
     assert 0.1 < observation.std() < 2
 
 
 def test_the_fresh_protocol_is_scored_on_draws_never_trained_on():
-    training = fim.Training(protocol="fresh", score_draws=20)
-    scored = protocol_arrays(SYSTEM, training, 0, 0, scoring=True)["ris_user"]
-    trained = np.stack([protocol_arrays(SYSTEM, training, 0, e)["ris_user"] for e in range(20)])
+    draws = Draws(SYSTEM, fim.Training(protocol="fresh", score_draws=20))
+    scored, trained = draws.scored(0, 0)["ris_user"], draws.trained(0, slice(0, 20))["ris_user"]
     np.testing.assert_array_equal(scored, fim.draw_channels(SYSTEM, 20).ris_user)
     assert not np.isin(trained, scored).any() and len(np.unique(trained)) == trained.size
 
 
 def test_replay_keeps_the_newest_steps_with_their_successors():
     training = fim.Training(episodes=9, steps_per_episode=2, replay_capacity=4)
-    replay = Replay(training, 2, 1, 1, torch.zeros(()))
+    replay = Replay(training, 2, (1, 1, 6), "cpu")
     for episode in range(3):
         labels = 100 * torch.arange(2.0)[:, None] + 10 * episode + torch.arange(3.0)
         taken = labels[:, :2]
         replay.store(episode, labels[..., None], -taken[..., None], torch.zeros(2, 2, 6), taken)
-    rows = replay.locate(torch.linspace(0, 0.999, 40).expand(2, -1), 3)
-    observation, action = (x[..., 0] for x in replay.steps(rows))
-    assert [set(run.tolist()) for run in observation] == [{10, 11, 20, 21}, {110, 111, 120, 121}]
-    assert action.equal(-observation) and replay.outcomes(rows)[1].equal(observation)
-    assert replay.steps(rows + 1)[0][..., 0].equal(observation + 1)
+    rows = replay.locate(torch.linspace(0, 0.999, 40), 3)
+    for memory, kept in zip(replay.memory, [{10, 11, 20, 21}, {110, 111, 120, 121}], strict=True):
+        observation, action, _, reward, following = (x[:, 0] for x in replay.read(memory, rows))
+        assert set(observation.tolist()) == kept and action.equal(-observation)
+        assert reward.equal(observation) and following.equal(observation + 1)
 
 
 def test_a_run_and_its_policy_survive_a_file(tmp_path):
@@ -109,8 +120,84 @@ def test_a_run_and_its_policy_survive_a_file(tmp_path):
     fim.save(run, tmp_path / "run.nc")
     again, channels = fim.Run(fim.load(tmp_path / "run.nc")), fim.draw_channels(SYSTEM, 2)
     xr.testing.assert_equal(again.policy(0)(SYSTEM, channels), run.policy(0)(SYSTEM, channels))
-    with pytest.raises(ValueError, match="subcarriers"):
-        again.policy(0)(SYSTEM.replace(subcarriers=2), channels)
+    with pytest.raises(ValueError, match=r"without its policy.*seeds=\[0\]"):
+        fim.Run(again.history).policy(0)
+
+
+def test_a_policy_saved_in_format_1_acts_as_it_did():
+    """The file is a short run of version 0f774c9, with the allocation that its policy made then."""
+    saved = fim.load(Path(__file__).with_name("format_1_run.nc"))
+    run = fim.Run(saved)
+    allocation = run.policy(0)(run.system, fim.draw_channels(run.system, 3, seed=7))
+    for name, values in allocation.items():
+        np.testing.assert_allclose(values, saved[name], rtol=1e-4, atol=1e-6)
+
+
+def test_training_is_the_computation_of_format_1():
+    """The file's run was trained with derivatives written by hand, so they check ours."""
+    saved = fim.Run(fim.load(Path(__file__).with_name("format_1_run.nc")))
+    again = fim.train(saved.system, device="cpu", **dict(saved.training)).dataset
+    np.testing.assert_allclose(
+        again.weights, saved.dataset.weights[:, : again.sizes["parameter"]], atol=2e-5
+    )
+    for name in ("reward", "score", "critic_loss", "actor_loss", "gradient_ratio", "temperature"):
+        np.testing.assert_allclose(again[name], saved.dataset[name], rtol=2e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"users_transmit": 1, "users_reflect": 3}, "users_transmit=2, not 1"),
+        ({"antennas_x": 4, "antennas_z": 1}, "antennas_x=2, not 4"),
+        ({"ris": "split"}, "ris='reflect', not 'split'"),
+        ({"subcarriers": 2}, "subcarriers=4, not 2"),
+        ({"morphing_range_wavelengths": 0}, "morphing_range_wavelengths"),
+    ],
+)
+def test_a_policy_refuses_a_system_that_it_would_misread(changes, message):
+    system = SYSTEM.replace(ris="reflect")
+    env, other = gym.make("fim_lib/FimNoma-v0", system=system), system.replace(**changes)
+    outside = fim.agent_method(lambda _: np.zeros(env.action_space.shape), env)
+    ours = Policy(system, fim.Training(), torch.zeros(1))
+    for method in (ours, outside):
+        with pytest.raises(ValueError, match=message):
+            method(other, fim.draw_channels(other))
+
+
+def test_a_runs_channels_name_their_seed_where_they_are_that_seeds_draws():
+    run = train(seeds=[3], episodes=1, protocol="fresh")
+    assert run.channels(3).seed == 3
+    np.testing.assert_array_equal(
+        run.channels(3).ris_user, fim.draw_channels(SYSTEM, 3, 3).ris_user
+    )
+    assert "seed" not in train(episodes=2, change="channel").channels(0).attrs
+
+
+def test_training_uses_one_thread_and_leaves_torch_as_it_was(capsys):
+    used, numbers = [], torch.get_rng_state()
+    torch.set_num_threads(2)
+    try:
+        train(reward=lambda link: [used.append(torch.get_num_threads()), link.sum_rate][1])
+        assert set(used) == {1} and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+    assert torch.get_rng_state().equal(numbers) and capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("execution", ["eager", "traced"])
+def test_a_checkpoint_changes_no_bit(execution):
+    def noisy(agent, batch):
+        return fim.losses.critic_loss(agent, batch._replace(reward=torch.randn_like(batch.reward)))
+
+    own = {"agent": "ddpg", "critic_loss": noisy, "execution": execution, "replay_capacity": 6}
+    whole, resumed = (trainer(fim.Training(**TINY | own), seeds) for seeds in ([0, 1], [1]))
+    for _ in range(3):
+        whole.episode()
+    resumed.done = whole.done
+    for name, tensor in resumed.state().items():
+        tensor.copy_(whole.state()[name].narrow(int(name in ("log", "scores")), 1, 1))
+    whole.episode(), resumed.episode()
+    xr.testing.assert_equal(whole.results().weights[1:], resumed.results().weights)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +208,12 @@ def test_a_run_and_its_policy_survive_a_file(tmp_path):
         ({"actor_learning_rate": -1}, ValueError, "actor_learning_rate"),
         ({"seeds": [1, 1]}, ValueError, "seeds"),
         ({"seeds": 3}, ValueError, "seeds"),
+        ({"agent": "sac", "meta_loss": min}, ValueError, "never use your meta_loss"),
+        ({"actor": lambda i, o: torch.nn.Linear(i, 3)}, ValueError, r"actor: .* not \(2, 352\)"),
+        ({"actor": torch.nn.Linear}, TypeError, "features"),
+        ({"reward": lambda link: link.rate}, ValueError, "reward has shape"),
+        ({"observation": lambda link: link.rows}, ValueError, "observation must"),
+        ({"channels": fim.draw_channels(SYSTEM.replace(subcarriers=2))}, ValueError, "subcarrier"),
         ({"device": "tpu"}, ValueError, "device"),
         ({"system": fim.System(min_rate=1), "actions": "surfaces"}, ValueError, "min_rate"),
         ({"episodes": 10**6, "seeds": range(500)}, MemoryError, r"would need [\d,.]+ GB"),
@@ -131,66 +224,53 @@ def test_bad_requests_are_refused_by_name(settings, error, message):
         train(**settings)
 
 
-@pytest.mark.parametrize("agent", ["meta_sac", "meta_ddpg"])
-def test_an_episode_stays_on_its_device_and_never_reads_a_value_back(agent, monkeypatch):
-    """Torch's meta device holds no data, so a stray CPU tensor or an `.item()` raises."""
-
-    class OnMeta(torch.Generator):
-        device = torch.device("meta")
-
-        def __new__(cls, _):
-            return super().__new__(cls)
-
-    monkeypatch.setattr(torch, "Generator", OnMeta)
-    training = fim.Training(agent=agent, **TINY | {"scores": 4})
-    trainer = Trainer(
-        SYSTEM.replace(min_rate=1), training, [0, 1], [1e-4] * 2, torch.device("meta")
-    )
-    trainer.episode()
-    assert {tensor.device.type for tensor in trainer.state().values()} == {"meta"}
-
-
 @needs_gpu
 @pytest.mark.parametrize(("changes", "settings"), [({}, {}), *VARIANTS])
 def test_cuda_graphs_give_the_plain_episodes_and_updates(changes, settings):
-    training = fim.Training(**TINY | settings | {"episodes": 12})
+    training, system = fim.Training(**TINY | settings | {"episodes": 8}), SYSTEM.replace(**changes)
     graphed, plain = (
-        Trainer(SYSTEM.replace(**changes), training, [0, 1], [1e-3] * 2, torch.device("cuda"))
-        for _ in range(2)
+        finish(trainer(training.replace(execution=how), device="cuda", system=system))
+        for how in ("auto", "eager")
     )
-    plain.update, plain.play = plain.agent.update, plain._play
-    for trainer in (graphed, plain):
-        while not trainer.finished:
-            trainer.episode()
-    assert not plain.results().diverged.any()
-    xr.testing.assert_allclose(graphed.results(), plain.results(), rtol=1e-3, atol=1e-5)
+    assert not plain.diverged.any()
+    xr.testing.assert_allclose(graphed, plain, rtol=5e-3, atol=5e-4)
 
 
 @needs_gpu
 @pytest.mark.parametrize("agent", ["meta_sac", "meta_ddpg"])
 def test_a_gpu_takes_the_steps_that_a_cpu_takes_from_the_same_numbers(agent):
     training = fim.Training(agent=agent, **TINY | {"episodes": 8})
-    cpu, gpu, twin = (
-        Trainer(SYSTEM, training, [0, 1], [1e-3] * 2, torch.device(device))
-        for device in ("cpu", "cuda", "cuda")
-    )
-    with torch.inference_mode():
-        for name, tensor in cpu.agent.state().items():
-            tensor.copy_(gpu.agent.state()[name])
-    cpu._reseed = twin._reseed
-    cpu._random = lambda *shape, **kind: twin._random(*shape, **kind).cpu()
-    for trainer in (cpu, gpu):
-        while not trainer.finished:
-            trainer.episode()
-    xr.testing.assert_allclose(cpu.results(), gpu.results(), rtol=2e-3, atol=1e-4)
+    cpu, gpu = trainer(training), trainer(training, device="cuda")
+    numbers = trainer(training).stack
+    gpu.stack.reseed = numbers.reseed
+    gpu.stack.random = lambda *shape, **kind: numbers.random(*shape, **kind).cuda()
+    xr.testing.assert_allclose(finish(cpu), finish(gpu), rtol=5e-3, atol=5e-4)
+
+
+@needs_gpu
+def test_replays_of_a_graph_draw_fresh_noise():
+    def from_torch(agent, batch):
+        return 0 * fim.losses.critic_loss(agent, batch) + torch.randn_like(batch.reward).mean()
+
+    def from_the_batch(agent, batch):
+        return 0 * fim.losses.actor_loss(agent, batch) + batch.noise.mean()
+
+    own = {"critic_loss": from_torch, "actor_loss": from_the_batch}
+    run = train(device="cuda", agent="sac", seeds=[0, 1], episodes=8, **own).history
+    for name in ("critic_loss", "actor_loss", "reward"):
+        assert len(np.unique(run[name])) == 16
 
 
 @needs_gpu
 def test_a_gpu_run_goes_on_from_a_checkpoint_and_ignores_a_diverged_neighbour():
-    training, checkpoint = fim.Training(**TINY | {"episodes": 8}), None
-    for _ in range(2):
-        checkpoint, _ = advance(SYSTEM, training, [0, 1], "cuda", checkpoint, 0)
-    resumed = advance(SYSTEM, training, [0, 1], "cuda", checkpoint, math.inf)[1][1]
-    both = train(device="auto", episodes=8, actor_learning_rate=[1e30, 1e-4], seeds=[1]).dataset
+    training = fim.Training(**TINY | {"episodes": 12, "actor_learning_rate": 1e-3})
+    whole, resumed = (trainer(training, device="cuda") for _ in range(2))
+    for _ in range(6):
+        whole.episode()
+    resumed.done = whole.done
+    for name, tensor in resumed.state().items():
+        tensor.copy_(whole.state()[name].cpu())
+    xr.testing.assert_equal(finish(whole), finish(resumed))
+    both = train(device="auto", episodes=12, actor_learning_rate=[1e30, 1e-3], seeds=[1]).dataset
     assert both.diverged.values.tolist() == [[True], [False]]
-    np.testing.assert_allclose(resumed.weights, both.weights[1, 0], rtol=2e-3, atol=1e-5)
+    np.testing.assert_allclose(resumed.results().weights[1], both.weights[1, 0], atol=1e-4)

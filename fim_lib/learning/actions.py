@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fim_lib.learning.settings import Training
-from fim_lib.model.physics import Allocation
+from fim_lib.model.metrics import Downlink
+from fim_lib.model.physics import Channels, channel_rows
 from fim_lib.model.surface import diagonal_scattering, nearest_scattering, wiring
 from fim_lib.model.system import System
 from fim_lib.model.tensors import squared
@@ -19,8 +20,8 @@ def action_layout(system: System, actions: str) -> dict[str, int]:
     """The parts of an action and their lengths. What the hardware cannot set has no entry."""
     links, elements = system.users * system.subcarriers, system.ris_elements
     layout = {"height": system.antennas} if system.morphing_range_wavelengths else {}
-    if system.ris != "none":
-        sectors = 2 if system.ris == "star" else 1
+    if system.has_ris:
+        sectors = 1 + system.splits_energy
         if actions == "as_printed" or system.group_size > 1:
             layout["entries"] = sectors * elements * system.group_size * 2
         else:
@@ -33,6 +34,11 @@ def action_layout(system: System, actions: str) -> dict[str, int]:
         raise ValueError(f"actions='surfaces' needs the closed form, which fails under {obstacle}")
     elif not layout:
         raise ValueError("actions='surfaces' has nothing to choose on a rigid array with no RIS")
+    for name, variable in system.variables().items():
+        count = math.prod(system.sizes[dim] for dim in variable.dims)
+        layout[f"own {name}"] = count * (1 + variable.beam)
+        if variable.beam and actions == "polar":
+            layout[f"own {name} power"] = count // system.antennas
     return layout
 
 
@@ -60,21 +66,42 @@ def decode_surfaces(system: System, training: Training, parts: Parts) -> tuple[T
     return height, like.new_zeros(*batch, 2, elements, 1, 1, dtype=like.dtype.to_complex())
 
 
-def decode_beams(
-    system: System, training: Training, parts: Parts, rows: Tensor, height: Tensor, blocks: Tensor
-) -> Allocation:
-    """Complete decoded surfaces with w and α; `rows` are the channel rows that they give."""
-    if training.actions == "surfaces":
-        return closed_form(system, rows, height, blocks)
-    links = system.users, system.subcarriers
-    beam = _complex(parts["beam"], *links, system.antennas)
-    wish = parts["assigned"].unflatten(-1, links)
-    if training.actions == "as_printed":
-        return Allocation(height, beam * training.action_amplifier, (wish > 0).to(wish), blocks)
-    top = wish.argsort(dim=-2, descending=True, stable=True)[..., : system.users_per_subcarrier, :]
-    assigned = torch.zeros_like(wish).scatter_(-2, top, 1.0) * (wish > 0)
+def _beams(
+    system: System, training: Training, entries: Tensor, level: Tensor | None, *shape: int
+) -> Tensor:
+    """Beams (..., *shape, M): amplified entries as printed, or their direction at a `level` in dB."""
+    beam = _complex(entries, *shape, system.antennas)
+    if level is None:
+        return beam * training.action_amplifier
     # The top of the dB scale is an equal share of P_max, so a per-subcarrier budget always holds.
-    decades = (parts["power"].unflatten(-1, links) - 1) * (training.power_range_db / 20)
+    decades = (level.reshape(beam.shape[:-1]) - 1) * (training.power_range_db / 20)
     power = (decades * math.log(10)).exp() * (system.max_power_w / system.users_per_subcarrier)
-    scale = (power / squared(beam).sum(-1).clamp(min=1e-20)).sqrt() * assigned
-    return Allocation(height, beam * scale[..., None], assigned, blocks)
+    return beam * (power / squared(beam).sum(-1).clamp(min=1e-20)).sqrt()[..., None]
+
+
+def decode(system: System, training: Training, parts: Parts, channels: Channels) -> Downlink:
+    """The system under the allocation that an action's parts stand for."""
+    height, blocks = decode_surfaces(system, training, parts)
+    if training.actions == "surfaces":
+        rows = channel_rows(system, channels, height, blocks)
+        return Downlink(system, channels, closed_form(system, rows, height, blocks), rows=rows)
+    links = system.users, system.subcarriers
+    beam = _beams(system, training, parts["beam"], parts.get("power"), *links)
+    wish = parts["assigned"].unflatten(-1, links)
+    assigned = (wish > 0).to(wish)
+    if training.actions == "polar":
+        rank = wish.argsort(dim=-2, descending=True, stable=True)
+        top = rank[..., : system.users_per_subcarrier, :]
+        assigned = assigned * torch.zeros_like(wish).scatter(-2, top, 1.0)
+        beam = beam * assigned[..., None]
+    own = {}
+    for name, variable in system.variables().items():
+        entries, shape = parts[f"own {name}"], [system.sizes[dim] for dim in variable.dims]
+        if variable.beam:
+            own[name] = _beams(
+                system, training, entries, parts.get(f"own {name} power"), *shape[:-1]
+            )
+        else:
+            share = (entries.reshape(*entries.shape[:-1], *shape) + 1) / 2
+            own[name] = variable.low + share * (variable.high - variable.low)
+    return Downlink(system, channels, system.allocation(height, beam, assigned, blocks, **own))

@@ -1,81 +1,33 @@
 """Algorithm 1 for a stack of runs, one episode at a time."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import pairwise
 
-import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
-from fim_lib.learning.agents import DIAGNOSTICS, Agent, Batch, actor_sizes
-from fim_lib.learning.environment import Environment, episode_channels
-from fim_lib.learning.execution import Graphed
-from fim_lib.learning.networks import parameter_count
-from fim_lib.learning.replay import Replay, replay_shape
-from fim_lib.learning.rewards import TERMS, Reward
+from fim_lib.learning.agent import DIAGNOSTICS
+from fim_lib.learning.environment import Environment, from_tensors, to_tensors
+from fim_lib.learning.execution import Graphed, choose_execution, over_runs, trace
+from fim_lib.learning.history import History, mean_outcomes
+from fim_lib.learning.losses import Batch
+from fim_lib.learning.replay import Replay
+from fim_lib.learning.rewards import Reward
 from fim_lib.learning.settings import Training
+from fim_lib.learning.stack import Stack
 from fim_lib.model.memory import require_memory
-from fim_lib.model.metrics import Downlink, Metrics
-from fim_lib.model.physics import Allocation, Channels
+from fim_lib.model.metrics import Downlink
 from fim_lib.model.system import System
 
-# What is averaged over an episode's steps, or over the draws of a score, with its unit.
-OUTCOMES = {
-    "feasible_energy_efficiency": "bit/J/Hz",
-    "energy_efficiency": "bit/J/Hz",
-    "sum_rate": "bit/s/Hz",
-    "total_power": "W",
-    "feasible": "1",
-}
-LOGGED = (*OUTCOMES, "reward", "temperature", *DIAGNOSTICS)
 BLOCK = 16  # updates whose random numbers are drawn together
-
-
-def mean_outcomes(metrics: Metrics, runs: int) -> Tensor:
-    """(run, OUTCOMES)."""
-    each = [getattr(metrics, name).float().reshape(runs, -1) for name in OUTCOMES]
-    return torch.stack(each, 1).mean(-1)
-
-
-def scored_episodes(training: Training) -> np.ndarray:
-    """The episodes, counted from 1, after which the noiseless policy is scored."""
-    count = min(training.scores, training.episodes)
-    return -(-np.arange(1, count + 1) * training.episodes // count)
-
-
-def bytes_per_run(system: System, training: Training) -> int:
-    """The memory that one run needs: replay, networks with their optimisers, and batches."""
-    environment = Environment(system, training)
-    sizes = environment.observation_size, environment.action_size
-    networks = parameter_count(actor_sizes(training, *sizes)) * 8
-    networks += parameter_count([sum(sizes), *training.hidden, 1]) * 10
-    rows = 4 * BLOCK * training.batch_size + 8 * training.steps_per_episode
-    rows += 8 * training.score_draws * (training.protocol == "fresh")
-    logs = 2 * training.episodes * (len(LOGGED) + len(TERMS))
-    replay = math.prod(replay_shape(training, *sizes))
-    return 4 * (replay + networks + rows * (sum(sizes) + sum(training.hidden)) + logs)
-
-
-def seconds_per_run(system: System, training: Training) -> float:
-    """A rough cost on one core: (16) at a typical speed, plus the overhead of small tensors."""
-    environment = Environment(system, training)
-    sizes = environment.observation_size, environment.action_size
-    weights = parameter_count(actor_sizes(training, *sizes))
-    weights += parameter_count([sum(sizes), *training.hidden, 1]) * (1 + ("sac" in training.agent))
-    update = (1 + ("meta" in training.agent)) * (6e-4 + 2.4e-10 * weights * training.batch_size)
-    episode = training.updates_per_episode * update + training.steps_per_episode * 4e-4
-    return training.episodes * episode
+ALL = slice(None)
 
 
 class Trainer:
-    """Runs that differ only in seed and actor learning rate.
+    """`episode`, `play`, `step` and `update` are the algorithm; the rest runs and records them."""
 
-    A run's random numbers in an episode depend on its seed and that episode's number alone.
-    """
-
-    @torch.inference_mode()
     def __init__(
         self,
         system: System,
@@ -84,164 +36,191 @@ class Trainer:
         actor_rates: Sequence[float],
         device: torch.device,
     ) -> None:
+        """Lines 3–7."""
         self.system, self.training, self.seeds, self.device = system, training, seeds, device
-        runs = len(seeds)
+        runs, self.done = len(seeds), 0
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
         require_memory(runs * bytes_per_run(system, training), f"training {runs} run(s)", free)
         self.environment = Environment(system, training)
         sizes = self.environment.observation_size, self.environment.action_size
-        self.generators = [torch.Generator(device) for _ in seeds]
-        self._reseed(0)
-        self.agent = Agent(training, *sizes, actor_rates, self.generators)
-        self.update: Callable[[Batch], Tensor] = self.agent.update
-        self.play: Callable[..., tuple[Tensor, ...]] = self._play
-        if device.type == "cuda":
-            self.update = Graphed(self.update, device)
-            # Water-filling and the SVD read values back, which a graph cannot do.
-            if training.actions != "surfaces" and system.group_size == 1:
-                self.play = Graphed(self.play, device)
-        self.reward = Reward(system, training, runs, device)
-        self.replay = Replay(training, runs, *sizes, like=self.agent.actor.flat)
+        self.stack = Stack(training, sizes, seeds, actor_rates, device)
+        self.reward = Reward(self.environment, runs, device)
+        self.replay = Replay(training, runs, (*sizes, len(self.reward.terms)), device)
+        logged = "temperature", *DIAGNOSTICS
+        self.history = History(system, training, runs, logged, self.reward.terms, device)
+        self.latest = torch.zeros(runs, len(DIAGNOSTICS), device=device)
+        self.execution = choose_execution(training, device)
+        self._noise_shape = training.soft * (2 + training.meta), training.batch_size, sizes[1]
+        # A GPU updates all runs at once. A CPU takes them in turn, so that each stays in its cache.
+        self._shares = [ALL] if free else [slice(run, run + 1) for run in range(runs)]
 
-        self.done = 0
-        self._channels: Any = None
-        self._score_at = {int(after): row for row, after in enumerate(scored_episodes(training))}
-        self.log = torch.zeros(training.episodes, runs, len(LOGGED) + len(TERMS), device=device)
-        self.scores = torch.zeros(len(self._score_at), runs, len(OUTCOMES), device=device)
-        self.healthy_episodes = torch.zeros(runs, dtype=torch.long, device=device)
-
-    @torch.inference_mode()
+    @torch.no_grad()
     def episode(self) -> None:
-        """Play one episode in every run, then take its gradient steps."""
-        training, agent, runs = self.training, self.agent, len(self.seeds)
-        self._reseed(self.done + 1)
-        if (
-            not self._channels
-            or training.protocol == "fresh"
-            or self.done == training.episodes // 2
-        ):
-            self._channels = episode_channels(
-                self.system, training, self.seeds, self.done, self.device
+        """Lines 9–35: play one episode in every run, then take its gradient steps."""
+        training, stack, steps = self.training, self.stack, self.training.steps_per_episode
+        stack.reseed(self.done)
+        seen, truth = self.environment.channels(self.seeds, self.done, self.device)
+        noise = stack.random(Tensor.normal_, ALL, steps, 1, self.environment.action_size)
+        with stack.seeded(ALL, self.done, 0), torch.inference_mode():
+            *transitions, outcomes = self._play(noise, *to_tensors(seen), *to_tensors(truth))
+        self.replay.store(self.done, *transitions)
+
+        nu, diagnostics = self.reward.weights(), torch.zeros_like(self.latest)
+        for runs in self._shares:
+            with stack.seeded(runs, self.done, 1):
+                first = self.done * training.updates_per_episode + 1
+                for number, (rows, noise) in enumerate(self._samples(runs), first):
+                    update = self._updates[number % training.actor_delay == 0]
+                    losses = update(runs, rows, noise, nu[runs])
+                    self.latest[runs, : losses.shape[1]] = losses
+                    diagnostics[runs] += self.latest[runs] / training.updates_per_episode
+        self._record(outcomes, diagnostics, nu)
+        self.done += 1
+
+    def play(self, noise: Tensor, *channels: Tensor) -> tuple[Tensor, ...]:
+        """Lines 10–19: what replay keeps of an episode, and then its mean outcomes and reward.
+
+        An action never depends on a reward, so all steps are scored together at the end.
+        """
+        seen, truth = channels[:7], from_tensors(channels[7:]).map(lambda x: x[:, None])
+        first = observation = self.environment.observe(self.environment.start(from_tensors(seen)))
+        steps = []
+        for each in noise.unbind(1):
+            steps.append(self._step(observation, each, *seen, *self.stack.actor))
+            observation = steps[-1][0]
+        observations, actions, *decided = (torch.stack(x, 1) for x in zip(*steps, strict=True))
+        link = Downlink(self.system, truth, self.environment.allocation(*decided))
+        metrics = link.metrics()
+        terms, rewards = self.reward.observe(link, metrics)
+        means = [mean_outcomes(self.system, metrics, len(noise)), rewards.mean(1, keepdim=True)]
+        observations = torch.cat([first[:, None], observations], 1)
+        return observations, actions, terms, rewards, torch.cat(means, 1)
+
+    def step(self, observation: Tensor, noise: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Lines 13–14: the next observation, the action, and the allocation that it means."""
+        channels, actor = from_tensors(tensors[:7]), tensors[7:]
+        action = self.stack.act(actor, observation[:, None], noise)[:, 0]
+        if not self.training.soft:
+            action = (action + self.training.exploration_noise * noise[:, 0]).clamp(-1, 1)
+        link = self.environment.apply(channels, action)
+        return self.environment.observe(link), action, *link.allocation
+
+    def update(self, with_actor: bool, *tensors: Tensor) -> Tensor:
+        """Lines 23–34 for one run. Returns DIAGNOSTICS, or only the first of them."""
+        *weights, memory, rows, noise, nu = tensors
+        agent = self.stack.agent
+
+        def batch(rows: Tensor, use: int) -> Batch:
+            observation, action, terms, earned, following = self.replay.read(memory, rows)
+            reward = self.reward.replayed(terms, earned[:, 0], nu)
+            return Batch(
+                observation, action, reward, following, noise[use] if use < len(noise) else None
             )
 
-        noise = self._random(Tensor.normal_, training.steps_per_episode, 1, agent.action_size)
-        *steps, summary = self.play(*self._channels, noise)
-        self.replay.store(self.done, *steps)
+        def learn() -> list[Tensor]:
+            loss = agent.update_critics(batch(rows[0], 0))
+            if not with_actor:
+                return [loss]
+            return [loss, *agent.update_actor(batch(rows[0], 1), validation=batch(rows[1], 2))]
 
-        diagnostics = self.log.new_zeros(runs, len(DIAGNOSTICS))
-        for first in range(0, training.updates_per_episode, BLOCK):
-            for batch in self._batches(min(BLOCK, training.updates_per_episode - first)):
-                diagnostics += self.update(batch)
-
-        finite = diagnostics[:, :-1].isfinite().all(1) & agent.finite()
-        self.healthy_episodes += finite & (self.healthy_episodes == self.done)
-        row = [
-            summary,
-            agent.log_temperature.exp()[:, :1] * agent.soft,
-            diagnostics / max(training.updates_per_episode, 1),
-            self.reward.weights()[:, 0].float(),
-        ]
-        self.log[self.done] = torch.cat(row, 1)
-        if self.done + 1 in self._score_at:
-            self.scores[self._score_at[self.done + 1]] = self._score()
-        self.done += 1
+        return torch.stack(self.stack.call(weights, learn)).detach()
 
     @property
     def finished(self) -> bool:
         """Whether the last episode is over, or every run has diverged."""
-        return self.done == self.training.episodes or int(self.healthy_episodes.max()) < self.done
+        return self.done == self.training.episodes or int(self.history.healthy.max()) < self.done
 
     def state(self) -> dict[str, Tensor]:
         """The tensors that, with `done`, are a complete checkpoint."""
-        return self.agent.state() | {
-            "reward_total": self.reward.total,
-            "reward_count": self.reward.count,
-            "replay": self.replay.memory[: self.done],
-            "log": self.log[: self.done],
-            "scores": self.scores,
-            "healthy_episodes": self.healthy_episodes,
-        }
+        averages = {"reward_total": self.reward.total, "reward_count": self.reward.count}
+        others = {"replay": self.replay.memory[:, : self.done], "latest": self.latest}
+        return self.stack.tensors | self.history.state() | averages | others
 
     def results(self) -> xr.Dataset:
-        """The history over `run`, with each actor's `weights`.
+        """The history over `run`, with each actor's `weights`."""
+        actors = [tensor.view(len(tensor), -1).float() for tensor in self.stack.actor]
+        return self.history.dataset(torch.cat(actors, 1))
 
-        Once a run has diverged it delivers nothing: its EE, rate and feasibility are 0, and the
-        rest is NaN.
-        """
-        healthy = self.healthy_episodes.cpu().numpy()
-        episodes = np.arange(1, self.training.episodes + 1)
-        scored = scored_episodes(self.training)
+    def _samples(self, runs: slice) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each update, the rows of both batches, and SAC's noise for the target, J and J_val."""
+        training, size = self.training, self.training.batch_size
+        for first in range(0, training.updates_per_episode, BLOCK):
+            count = min(BLOCK, training.updates_per_episode - first)
+            uniform = self.stack.random(Tensor.uniform_, runs, 2, count, size, dtype=torch.float64)
+            rows = self.replay.locate(uniform, self.done + 1).transpose(1, 2).contiguous()
+            noise = self.stack.random(Tensor.normal_, runs, count, *self._noise_shape)
+            yield from zip(rows.unbind(1), noise.unbind(1), strict=True)
 
-        def masked(values: Tensor, after: np.ndarray) -> np.ndarray:
-            failure = np.full(values.shape[-1], np.nan, np.float32)
-            failure[: len(OUTCOMES)] = [np.nan if unit == "W" else 0 for unit in OUTCOMES.values()]
-            alive = (after[:, None] <= healthy)[..., None]
-            return np.where(alive, values.cpu().numpy(), failure).transpose(2, 1, 0)
+    def _record(self, outcomes: Tensor, diagnostics: Tensor, nu: Tensor) -> None:
+        history, stack, runs = self.history, self.stack, len(outcomes)
+        finite = diagnostics[:, :-1].isfinite().all(1) & stack.finite()
+        history.healthy += finite & (history.healthy == self.done)
+        temperature = stack.tensors["log_temperature"].exp()[:, None] * self.training.soft
+        history.log[self.done] = torch.cat([outcomes, temperature, diagnostics, nu[:, 0]], 1)
+        if self.done + 1 in history.scored:
+            seen, truth = self.environment.channels(self.seeds, self.done, self.device, True)
+            decided = self.environment.decide(
+                lambda x: stack.act(stack.actor, x.unflatten(0, (runs, -1))).flatten(0, 1), seen
+            )
+            metrics = Downlink(self.system, truth, decided).metrics()
+            history.scores[history.scored.index(self.done + 1)] = mean_outcomes(
+                self.system, metrics, runs
+            )
 
-        log, scores = masked(self.log, episodes), masked(self.scores, scored)
-        variables: dict[str, Any] = {
-            name: (("run", "episode"), values, {"units": OUTCOMES.get(name, "1")})
-            for name, values in zip(LOGGED, log, strict=False)
-        }
-        for (name, unit), values in zip(OUTCOMES.items(), scores, strict=True):
-            name = "score" if name == "feasible_energy_efficiency" else f"score_{name}"
-            variables[name] = (("run", "scored_episode"), values, {"units": unit})
-        weights, plain = log[len(LOGGED) :].transpose(1, 2, 0), {"units": "1"}
-        variables["reward_weight"] = (("run", "episode", "term"), weights, plain)
-        variables["diverged"] = ("run", healthy < self.training.episodes, plain)
-        variables["weights"] = (("run", "parameter"), self.agent.actor.flat.cpu().numpy(), plain)
-        coords = {"episode": episodes, "scored_episode": scored, "term": list(TERMS)}
-        return xr.Dataset(variables, coords)
+    @cached_property
+    def _play(self) -> Callable[..., tuple[Tensor, ...]]:
+        """`play`, as a CUDA graph where it is known to read no value back (the SVD does)."""
+        known = type(self.system) is System and "reward" not in self.training.own
+        traced = isinstance(self._step, torch.fx.GraphModule) and self.system.group_size == 1
+        return Graphed(self.play) if self.device.type == "cuda" and known and traced else self.play
 
-    def _play(self, seen: Channels, truth: Channels | None, noise: Tensor) -> tuple[Tensor, ...]:
-        """What `Replay.store` takes from one episode, then its mean OUTCOMES and reward."""
-        observations, actions, outcomes = [self.environment.reset(seen, truth)], [], []
-        for step_noise in noise.unbind(1):
-            action = self.agent.act(observations[-1][:, None], step_noise)[:, 0].nan_to_num_()
-            observation, *outcome = self.environment.advance(action)
-            observations.append(observation)
-            actions.append(action)
-            outcomes.append(outcome)
-        rows, each_step = zip(*outcomes, strict=True)
-        allocations = Allocation(*(torch.stack(x, 1) for x in zip(*each_step, strict=True)))
-        metrics = Downlink(self.system, seen, allocations, rows=torch.stack(rows, 1)).metrics()
-        terms, rewards = self.reward.observe(metrics, allocations)
-        summary = torch.cat([mean_outcomes(metrics, len(noise)), rewards.mean(1, keepdim=True)], 1)
-        return torch.stack(observations, 1), torch.stack(actions, 1), terms, rewards, summary
+    @cached_property
+    def _step(self) -> Callable[..., tuple[Tensor, ...]]:
+        """`step`, traced if the run is long. Water-filling iterates until done, so it cannot be."""
+        if self.execution == "eager" or self.training.actions == "surfaces":
+            return self.step
+        environment = self.environment
+        with torch.inference_mode(False), torch.no_grad():
+            seen = environment.channels(self.seeds, self.done, self.device)[0]
+            observation = environment.observe(environment.start(seen))
+            noise = observation.new_zeros(len(observation), 1, environment.action_size)
+            example = [observation, noise, *to_tensors(seen), *self.stack.actor]
+            own = bool(self.training.own) or type(self.system) is not System
+            return trace(self.step, example, own) or self.step
 
-    def _reseed(self, stream: int) -> None:
-        for generator, seed in zip(self.generators, self.seeds, strict=True):
-            sequence = np.random.SeedSequence(seed, spawn_key=(2, stream))
-            generator.manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
+    @cached_property
+    def _updates(self) -> dict[bool, Callable[..., Tensor]]:
+        """`update` for a slice of the runs, by whether the actor takes part."""
+        training, state = self.training, [*self.stack.tensors.values(), self.replay.memory]
+        rows = torch.zeros(2, training.batch_size, dtype=torch.long, device=self.device)
+        example = [rows, self.latest.new_zeros(self._noise_shape), self.reward.weights()[0]]
+        how = state, example, self.execution, bool(training.own)
+        kinds = {True, training.actor_delay == 1}
+        return {kind: over_runs(partial(self.update, kind), *how) for kind in kinds}
 
-    def _random(self, fill: Callable, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """(run, *shape), each run's from its own generator."""
-        numbers = torch.empty(len(self.seeds), *shape, dtype=dtype, device=self.device)
-        for row, generator in zip(numbers, self.generators, strict=True):
-            fill(row, generator=generator)
-        return numbers
 
-    def _batches(self, count: int) -> Any:
-        """Training and validation batches for `count` updates, rewarded at today's weights."""
-        agent, replay, size = self.agent, self.replay, self.training.batch_size
-        uniform = self._random(Tensor.uniform_, 2 * count * size, dtype=torch.float64)
-        rows, validation = replay.locate(uniform, self.done + 1).chunk(2, 1)
-        rewards = self.reward.replayed(*replay.outcomes(rows))
-        noises = self._random(Tensor.normal_, count, agent.noise_uses, size, agent.action_size)
-        each = (x.split(size, 1) for x in (rows, validation, rewards))
-        for now, other, reward, noise in zip(*each, noises.unbind(1), strict=True):
-            observation, action = replay.steps(now)
-            second = replay.steps(other)[0] if agent.meta else observation
-            yield Batch(observation, action, reward, replay.steps(now + 1)[0], second, noise)
+def _weight_count(environment: Environment) -> int:
+    """Roughly the weights of our actor and two critics."""
+    hidden = environment.training.hidden
+    inner = sum(inputs * outputs for inputs, outputs in pairwise(hidden))
+    return 3 * inner + max(hidden) * (
+        3 * environment.observation_size + 4 * environment.action_size
+    )
 
-    def _score(self) -> Tensor:
-        """(run, OUTCOMES) of acting without noise for one episode."""
-        runs = len(self.seeds)
 
-        def act(observation: Tensor) -> Tensor:
-            return self.agent.act(observation.unflatten(0, (runs, -1))).flatten(0, 1).nan_to_num_()
+def bytes_per_run(system: System, training: Training) -> int:
+    """Roughly the memory of one run: replay, networks with their optimisers, and batches."""
+    environment = Environment(system, training)
+    rows = min(training.episodes * training.steps_per_episode, training.replay_capacity)
+    rows += rows // training.steps_per_episode + 4 * BLOCK * training.batch_size
+    rows += 8 * training.score_draws * (training.protocol == "fresh")
+    width = environment.observation_size + environment.action_size + 8
+    return 4 * (rows * width + 10 * _weight_count(environment) + 40 * training.episodes)
 
-        channels = episode_channels(
-            self.system, self.training, self.seeds, self.done, self.device, scoring=True
-        )
-        return mean_outcomes(self.environment.decide(act, *channels)[0], runs)
+
+def seconds_per_run(system: System, training: Training) -> float:
+    """A rough cost on one core: (16) at a typical speed, plus the overhead of small tensors."""
+    products = _weight_count(Environment(system, training)) * training.batch_size
+    update = (1 + training.meta) * (1e-4 + 1.3e-10 * products)
+    episode = training.updates_per_episode * update + training.steps_per_episode * 2e-4
+    return training.episodes * episode

@@ -1,13 +1,23 @@
-"""Where training runs, and how its steps are replayed on a GPU."""
+"""Where and how a function of tensors runs: eagerly, traced, compiled, or as a CUDA graph.
 
-from collections.abc import Callable
+Nothing here knows what the function computes, so every way runs the same definition.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from fim_lib.learning.settings import Training
+
+TRACE_FROM, COMPILE_FROM = 500, 5000  # updates in a run, from which each repays its start-up
+_compiled: dict[str, Callable[..., Any]] = {}
 
 
 def choose_device(device: str) -> torch.device:
@@ -21,26 +31,111 @@ def choose_device(device: str) -> torch.device:
     return torch.device(device)
 
 
+def choose_execution(training: Training, device: torch.device) -> str:
+    """From the settings alone, so that neither the stack nor a checkpoint changes a run."""
+    updates = training.episodes * training.updates_per_episode
+    if training.execution != "auto":
+        return training.execution
+    if updates >= COMPILE_FROM:
+        return "compiled"
+    return "traced" if updates >= TRACE_FROM or device.type == "cuda" else "eager"
+
+
 def seconds_per_stack(training: Training) -> float:
     """A rough cost on a GPU, where the number of kernels counts and the number of runs hardly."""
     episode = training.steps_per_episode * 4e-4 + training.updates_per_episode * 8e-4
     return training.episodes * episode
 
 
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Use this many threads within."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def flushed_denormals() -> Iterator[None]:
+    """Adam's moments for idle units decay into denormal numbers, which many CPUs handle slowly."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def trace(function: Callable[..., Any], example: Sequence[Tensor], own: bool) -> GraphModule | None:
+    """The tensor operations of `function`, each repeated one merged, or None if they can vary.
+
+    Tracing uses tensors without values, so it changes nothing and reading a value is an error.
+    A user's `own` code is traced twice, to catch a counter or a random number from Python.
+    """
+    record = partial(make_fx, tracing_mode="fake")
+    try:
+        first, *again = (
+            record(lambda *tensors: function(*tensors))(*example) for _ in range(1 + own)
+        )
+        if any(_identity(other) != _identity(first) for other in again):
+            raise ValueError("it computes something else each time")
+        module = record(torch.func.functionalize(first))(*example)
+    except Exception as error:  # Whatever is wrong with the function itself shows when it runs.
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        warnings.warn(f"training runs eagerly, as tracing failed ({reason})", stacklevel=2)
+        return None
+    earlier: dict[str, torch.fx.Node] = {}
+    for node in module.graph.nodes:
+        random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if node.target is torch.ops.aten.detach.default:
+            node.replace_all_uses_with(node.args[0])
+        elif not (random or node.is_impure()):
+            same = earlier.setdefault(repr((node.target, node.args, node.kwargs)), node)
+            node.replace_all_uses_with(same)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module
+
+
+def _identity(module: GraphModule) -> str:
+    """All that a trace computes: its operations, their shapes and its constants."""
+    constants = [getattr(module, n.target).tolist() for n in module.graph.find_nodes(op="get_attr")]
+    return module.print_readable(print_output=False, include_device=True) + repr(constants)
+
+
+def compile_trace(module: GraphModule, example: Sequence[Tensor]) -> Callable[..., Any]:
+    """A trace as machine code, kept under what it computes: an edited loss is compiled anew."""
+    key = _identity(module)
+    if key not in _compiled:
+        compiled = torch.compile(
+            module, fullgraph=True, dynamic=False, options={"cpp_wrapper": True}
+        )
+        try:
+            with torch.random.fork_rng([]):
+                compiled(*(tensor.clone() for tensor in example))
+        except Exception as error:
+            reason = str(error).splitlines()[0][:200]
+            warnings.warn(f"training runs uncompiled, and so slower ({reason})", stacklevel=2)
+            return module
+        _compiled[key] = compiled
+    return _compiled[key]
+
+
 class Graphed:
     """A function of tensors captured once as a CUDA graph, so that a later call is one launch.
 
-    Its arguments, noise included, are copied in before every replay: the graph draws no random
-    numbers that could freeze. The warm-up that capture needs is the first three real calls. Each
-    call overwrites the previous one's result.
+    Its arguments are copied in before every replay, and its result is overwritten by the next.
+    The warm-up that capture needs is the first three real calls.
     """
 
-    def __init__(self, function: Callable[..., Any], device: torch.device) -> None:
-        self.function, self.device, self.calls = function, device, 0
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.calls = function, 0
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Tensor) -> Any:
         self.calls += 1
-        with torch.cuda.device(self.device):
+        with torch.cuda.device(arguments[0].device):
             if self.calls <= 3:
                 side = torch.cuda.Stream()
                 side.wait_stream(torch.cuda.current_stream())
@@ -49,12 +144,36 @@ class Graphed:
                 torch.cuda.synchronize()
                 return result
             if self.calls == 4:
-                self.kept = tree_map_only(Tensor, Tensor.clone, arguments)
+                self.kept = [argument.clone() for argument in arguments]
                 self.graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(self.graph):
                     self.result = self.function(*self.kept)
-            for kept, new in zip(tree_leaves(self.kept), tree_leaves(arguments), strict=True):
-                if kept is not None:
-                    kept.copy_(new)
+            for kept, new in zip(self.kept, arguments, strict=True):
+                kept.copy_(new)
             self.graph.replay()
             return self.result
+
+
+def over_runs(
+    function: Callable[..., Tensor],
+    state: Sequence[Tensor],
+    example: Sequence[Tensor],
+    execution: str,
+    own: bool,
+) -> Callable[..., Tensor]:
+    """One run's `function(*state, *arguments)` for stacked `state`, which it changes in place.
+
+    The result takes a slice of the runs, on a GPU all of them, and their arguments (run, ...).
+    """
+    rows = [[tensor[run].detach() for tensor in state] for run in range(len(state[0]))]
+    module = None if execution == "eager" else trace(function, [*rows[0], *example], own)
+    if module and state[0].is_cuda:
+        graphed = Graphed(partial(torch.vmap(module, randomness="different"), *state))
+        return lambda _, *arguments: graphed(*arguments)
+    if module:
+        function = (
+            compile_trace(module, [*rows[0], *example]) if execution == "compiled" else module
+        )
+    return lambda runs, *arguments: torch.stack(
+        [function(*row, *given) for row, *given in zip(rows[runs], *arguments, strict=True)]
+    )

@@ -1,45 +1,38 @@
 """`fim_lib/FimNoma-v0`: our agents' environment and reward behind Gymnasium's interface."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-import xarray as xr
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fim_lib.learning.environment import Environment, episode_channels
-from fim_lib.learning.policy import play
-from fim_lib.learning.rewards import TERMS, Reward
+from fim_lib.learning.environment import Environment
+from fim_lib.learning.rewards import Reward
 from fim_lib.learning.settings import Training
-from fim_lib.model import datasets
 from fim_lib.model.channels import whole_number
 from fim_lib.model.memory import require_memory
-from fim_lib.model.metrics import Metrics
-from fim_lib.model.physics import Allocation
+from fim_lib.model.metrics import Downlink
+from fim_lib.model.physics import Channels
 from fim_lib.model.system import System
 
 ENVIRONMENT_ID = "fim_lib/FimNoma-v0"
 
 # The fields of `Training` that shape the environment rather than the agent.
 SETTINGS = (
-    "reward",
-    "actions",
-    "protocol",
-    "steps_per_episode",
-    "power_range_db",
-    "action_amplifier",
-    "fixed_weights",
-)
+    "reward", "observation", "actions", "channels", "channel_gains", "protocol",
+    "steps_per_episode", "power_range_db", "action_amplifier", "fixed_weights",
+)  # fmt: skip
+SHOWN = ("objective", "energy_efficiency", "sum_rate", "total_power", "feasible")
 
 Info = dict[str, Any]
 
 
-def _action_tensor(action: ArrayLike, shape: tuple[int, ...]) -> Tensor:
+def action_tensor(action: ArrayLike, shape: tuple[int, ...]) -> Tensor:
     """A user's action, checked and clipped to the action space."""
     values = np.asarray(action, np.float32)
     if values.shape != shape:
@@ -87,14 +80,15 @@ class FimNomaVectorEnv(VectorEnv):
             raise TypeError(f"system must be a fim_lib.System, not {type(system).__name__}")
         self.num_envs = whole_number("num_envs", num_envs, 1)
         self.system, self.training = system or System.model_validate({}), Training(**settings)
-        self._core = Environment(self.system, self.training)
-        size, largest = self._core.observation_size, float(np.finfo(np.float32).max)
+        self.core = Environment(self.system, self.training)
+        size, largest = self.core.observation_size, float(np.finfo(np.float32).max)
         require_memory(100 * size * self.num_envs, f"{num_envs:,} environments")
-        self._reward = Reward(self.system, self.training, self.num_envs)
+        self._reward = Reward(self.core, self.num_envs)
         self._seeds: list[int] = []
         self._episode = self._steps = 0
+        self.pinned: Channels | None = None  # the draws of a method, in place of the protocol's
         self.single_observation_space = gym.spaces.Box(-largest, largest, (size,))
-        self.single_action_space = gym.spaces.Box(-1, 1, (self._core.action_size,))
+        self.single_action_space = gym.spaces.Box(-1, 1, (self.core.action_size,))
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
@@ -116,12 +110,11 @@ class FimNomaVectorEnv(VectorEnv):
             self._seeds, self._episode = [whole_number("seed", one, 0) for one in seed], 0
             super().reset(seed=self._seeds[0])
             self._reward.clear()
-        if seed is not None or self.training.protocol == "fresh":
-            self._channels = episode_channels(
-                self.system, self.training, self._seeds, self._episode
-            )
-        self._steps = 0
-        observation = self._core.reset(*self._channels).numpy()
+        self._seen, self._truth = self.core.channels(self._seeds, self._episode)
+        if self.pinned:
+            self._seen = self._truth = self.pinned
+        self._steps, self.link = 0, self.core.start(self._seen)
+        observation = self.core.observe(self.link).numpy()
         return observation, _with_masks({"channel_seed": np.array(self._seeds)}, self.num_envs)
 
     def step(
@@ -134,17 +127,18 @@ class FimNomaVectorEnv(VectorEnv):
         if self._steps == self.training.steps_per_episode:
             first, info = self.reset()
             return first, np.zeros(self.num_envs), never, never.copy(), info
-        action = _action_tensor(actions, (self.num_envs, self._core.action_size))
-        observation, metrics, allocation = self._core.step(action)
-        terms, reward = self._reward.observe(
-            Metrics(*(x[:, None] for x in metrics)),
-            Allocation(*(x[:, None] for x in allocation)),
-        )
+        action = action_tensor(actions, (self.num_envs, self.core.action_size))
+        self.link = self.core.apply(self._seen, action)
+        observation = self.core.observe(self.link)
+        step = self.core.allocation(*(part[:, None] for part in self.link.allocation))
+        known = {"rows": self.link.rows[:, None]} if self._truth is self._seen else {}
+        scored = Downlink(self.system, self._truth.map(lambda x: x[:, None]), step, **known)
+        self.metrics = scored.metrics()
+        terms, reward = self._reward.observe(scored, self.metrics)
         self._steps += 1
-        shown = ("energy_efficiency", "sum_rate", "total_power", "feasible")
-        info = {name: getattr(metrics, name).numpy().copy() for name in shown}
+        info = {name: getattr(self.metrics, name)[:, 0].numpy().copy() for name in SHOWN}
         for name, values in (("terms", terms), ("weights", self._reward.weights())):
-            info[name] = dict(zip(TERMS, values[:, 0].numpy().T, strict=True))
+            info[name] = dict(zip(self._reward.terms, values[:, 0].numpy().T, strict=True))
         truncated = np.full(self.num_envs, self._steps == self.training.steps_per_episode)
         info = _with_masks(info, self.num_envs)
         return observation.numpy(), reward[:, 0].double().numpy(), never, truncated, info
@@ -154,10 +148,10 @@ class FimNomaEnv(gym.Env):
     """One environment; it takes `FimNomaVectorEnv`'s arguments, less `num_envs`."""
 
     def __init__(self, system: System | None = None, **settings: Any) -> None:
-        self._batch = FimNomaVectorEnv(1, system, **settings)
-        self.system, self.training = self._batch.system, self._batch.training
-        self.observation_space = self._batch.single_observation_space
-        self.action_space = self._batch.single_action_space
+        self.batch = FimNomaVectorEnv(1, system, **settings)
+        self.system, self.training = self.batch.system, self.batch.training
+        self.observation_space = self.batch.single_observation_space
+        self.action_space = self.batch.single_action_space
         self._truncated = True
 
     def reset(
@@ -165,7 +159,7 @@ class FimNomaEnv(gym.Env):
     ) -> tuple[np.ndarray, Info]:
         """Start the next episode or, given a seed, a new run with empty AIW averages."""
         super().reset(seed=seed)
-        observation, info = self._batch.reset(seed=seed, options=options)
+        observation, info = self.batch.reset(seed=seed, options=options)
         self._truncated = False
         return observation[0], _first(info)
 
@@ -173,42 +167,9 @@ class FimNomaEnv(gym.Env):
         """`info` holds the metrics, and the reward's `terms` and `weights` by name."""
         if self._truncated:
             raise gym.error.ResetNeeded("no episode is running; call reset")
-        observation, reward, _, truncated, info = self._batch.step(np.asarray(action)[None])
+        observation, reward, _, truncated, info = self.batch.step(np.asarray(action)[None])
         self._truncated = bool(truncated[0])
         return observation[0], float(reward[0]), False, self._truncated, _first(info)
-
-
-def agent_method(
-    act: Callable[[np.ndarray], Any], env: gym.Env | VectorEnv, batched: bool = False
-) -> datasets.Method:
-    """A function from observation to action, trained on `env`, as a method for `compare`.
-
-    The method decides as our policies do: it plays one episode from y = 0, and the last action is
-    the allocation. `act` may return `(action, state)`, as Stable-Baselines3's `predict` does. With
-    `batched=True` it is given many draws' observations at once, which is much faster.
-    """
-    trained_on = env.unwrapped
-    if not isinstance(trained_on, FimNomaEnv | FimNomaVectorEnv):
-        raise TypeError(f"env must come from gymnasium.make({ENVIRONMENT_ID!r}) or make_vec")
-    training = trained_on.training
-    trained = Environment(trained_on.system, training)
-
-    def call(observation: np.ndarray) -> Tensor:
-        action = act(observation)
-        action = action[0] if isinstance(action, tuple) else action
-        return _action_tensor(action, (*observation.shape[:-1], trained.action_size))
-
-    def on_tensors(observation: Tensor) -> Tensor:
-        values = observation.numpy()
-        return call(values) if batched else torch.stack([*map(call, values)])
-
-    def method(system: System, channels: xr.Dataset) -> xr.Dataset:
-        asked = Environment(system, training)
-        if (asked.layout, asked.observation_size) != (trained.layout, trained.observation_size):
-            raise ValueError("this system's observations or actions differ from those of env")
-        return play(system, channels, training, on_tensors)
-
-    return method
 
 
 gym.register(

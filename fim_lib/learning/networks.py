@@ -1,121 +1,113 @@
-"""Stacks of ReLU networks in one flat tensor, with their derivatives written out.
-
-At these sizes autograd's bookkeeping costs as much as the arithmetic, so the agents call the
-chain rule directly. tests/test_agents.py checks every update against autograd.
-"""
+"""The actor, the critics and the meta-critic of one run, as ordinary modules."""
 
 import math
-from collections.abc import Sequence
-from itertools import groupby, pairwise
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from fim_lib.learning.settings import Training
+
+LOG_STD_RANGE = (-20.0, 2.0)
+ACTION_GAIN = 3.0  # On a critic's input, so that the larger observation does not drown the action.
 
 
-def parameter_count(sizes: Sequence[int]) -> int:
-    """The length of one network's row, padded so that every row is aligned alike."""
-    return 16 * math.ceil(sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes)) / 16)
+class Dense(nn.Module):
+    """`nn.Linear` with its weight as (inputs, outputs), the order in which policies are saved."""
+
+    def __init__(self, inputs: int, outputs: int, scale: float = 1.0) -> None:
+        super().__init__()
+        bound = scale / inputs**0.5
+        self.weight = nn.Parameter(torch.empty(inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs @ self.weight + self.bias
 
 
-def through_relu(gradient: Tensor, activation: Tensor) -> Tensor:
-    """`gradient` where the ReLU's `activation` is positive, and 0 elsewhere."""
-    return torch.ops.aten.threshold_backward.default(gradient, activation, 0)
+def mlp(*sizes: int, last_scale: float = 1.0) -> nn.Sequential:
+    """ReLU layers, and then a linear one whose first weights are scaled by `last_scale`."""
+    hidden = [module for pair in pairwise(sizes[:-1]) for module in (Dense(*pair), nn.ReLU())]
+    return nn.Sequential(*hidden, Dense(sizes[-2], sizes[-1], last_scale))
 
 
-class Network:
-    """One network per row of `flat`. Inputs are (row, batch, feature); the last layer is linear."""
-
-    def __init__(self, sizes: Sequence[int], flat: Tensor) -> None:
-        self.sizes, self.flat = sizes, flat
-        self.weights, self.biases = [], []
-        start = 0
-        for inputs, outputs in pairwise(sizes):
-            layer = flat[:, start : start + (inputs + 1) * outputs].unflatten(1, (-1, outputs))
-            self.weights.append(layer[:, :-1])
-            self.biases.append(layer[:, -1:])
-            start += (inputs + 1) * outputs
-        self._transposed = [weight.mT for weight in self.weights]
-
-    @classmethod
-    def random(
-        cls, sizes: Sequence[int], generators: Sequence[torch.Generator], last_scale: float = 1.0
-    ) -> "Network":
-        """One network per generator, uniform within ±1/√inputs like `torch.nn.Linear`."""
-        device = generators[0].device
-        network = cls(sizes, torch.zeros(len(generators), parameter_count(sizes), device=device))
-        for row, generator in enumerate(generators):
-            for weight, bias in zip(network.weights, network.biases, strict=True):
-                bound = (last_scale if weight is network.weights[-1] else 1) / weight.shape[
-                    1
-                ] ** 0.5
-                weight[row].uniform_(-bound, bound, generator=generator)
-                bias[row].uniform_(-bound, bound, generator=generator)
-        return network
-
-    def copy(self) -> "Network":
-        """An independent network with the same values."""
-        return Network(self.sizes, self.flat.clone())
-
-    def forward(self, inputs: Tensor) -> list[Tensor]:
-        """The inputs, each hidden layer's activations, and the outputs."""
-        layers = [inputs]
-        for weight, bias in zip(self.weights, self.biases, strict=True):
-            if weight.shape[-1] == 1:  # BLAS would round a stack of one differently from others.
-                value = (layers[-1] * weight.mT).sum(-1, keepdim=True).add_(bias)
-            else:
-                value = torch.baddbmm(bias, layers[-1], weight)
-            layers.append(value if weight is self.weights[-1] else value.relu_())
-        return layers
-
-    def backward(self, layers: list[Tensor], gradient: Tensor) -> list[Tensor]:
-        """A loss's gradient at each layer before its ReLU, given that at the last of `layers`."""
-        signals = [gradient]
-        for index in range(len(layers) - 2, 0, -1):
-            signals.append(through_relu(signals[-1].bmm(self._transposed[index]), layers[index]))
-        return signals[::-1]
-
-    def input_gradient(self, signals: list[Tensor], skip: int = 0) -> Tensor:
-        """The gradient at the inputs, leaving out the first `skip` of them."""
-        return signals[0].bmm(self._transposed[0][..., skip:])
-
-    def hold_gradient(self, layers: list[Tensor], signals: list[Tensor]) -> None:
-        """Overwrite this network with the parameter gradient of another of the same shape."""
-        for index, signal in enumerate(signals):
-            torch.bmm(layers[index].mT, signal, out=self.weights[index])
-            torch.sum(signal, 1, keepdim=True, out=self.biases[index])
-
-    def tangents(
-        self, layers: list[Tensor], inputs: Tensor | None = None, direction: "Network | None" = None
-    ) -> list[Tensor]:
-        """How fast the hidden `layers` change as the inputs or the parameters move (a JVP)."""
-        rates: list[Tensor] = []
-        for index, activation in enumerate(layers[1:-1]):
-            rate = None if inputs is None else inputs.bmm(self.weights[index])
-            if direction is not None:
-                own = direction.biases[index].baddbmm(layers[index], direction.weights[index])
-                rate = own if rate is None else own.add_(rate)
-            assert rate is not None
-            inputs = through_relu(rate, activation)
-            rates.append(inputs)
-        return rates
+def build(network: Callable[..., nn.Module], *sizes: int) -> nn.Module:
+    """A user's network for one run: a copy of their module, or what their function makes."""
+    return deepcopy(network) if isinstance(network, nn.Module) else network(*sizes)
 
 
-class Adam:
-    """Fused Adam on the rows of a flat tensor, each with its own learning rate."""
+class Sample(NamedTuple):
+    """What an actor decides."""
 
-    def __init__(self, flat: Tensor, gradient: Tensor, rates: Sequence[float]) -> None:
-        self.moments, self.steps = flat.new_zeros(2, *flat.shape), flat.new_zeros(())
-        self._groups = []
-        start = 0
-        for rate, rows in groupby(rates):
-            span = slice(start, start := start + len(list(rows)))
-            self._groups.append((rate, [[x[span]] for x in (flat, gradient, *self.moments)]))
+    action: Tensor  # (..., action), in [−1, 1]
+    log_probability: Tensor  # (...,), and 0 if no noise was used
+    mean: Tensor  # (..., action), μ before tanh
 
-    def step(self) -> None:
-        """Descend the gradient tensor's present contents."""
-        self.steps += 1
-        for rate, (values, gradients, means, squares) in self._groups:
-            torch._fused_adam_(
-                values, gradients, means, squares, [], [self.steps], lr=rate, beta1=0.9,
-                beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
-            )  # fmt: skip
+
+class Actor(nn.Module):
+    """π. Its `network` gives μ and, for SAC, then log σ; the action is tanh(μ + σ·noise)."""
+
+    def __init__(self, training: Training, observation_size: int, action_size: int) -> None:
+        super().__init__()
+        self.soft, self.log_std_offset = training.soft, math.log(training.exploration_noise)
+        outputs = action_size * (2 if self.soft else 1)
+        if training.actor is None:  # Ours holds the offset in its last bias.
+            self.network: Any = mlp(observation_size, *training.hidden, outputs, last_scale=0.1)
+            self.network[-1].bias.data[action_size:] += self.log_std_offset
+            self.log_std_offset = 0.0
+        else:
+            self.network = build(training.actor, observation_size, outputs)
+        shape = tuple(self.network(torch.zeros(2, observation_size)).shape)
+        if shape != (2, outputs):
+            raise ValueError(f"actor: 2 observations gave shape {shape}, not {(2, outputs)}")
+
+    def forward(self, observation: Tensor, noise: Tensor | None = None) -> Sample:
+        mean = self.network(observation)
+        if self.soft:
+            mean, log_std = mean.chunk(2, -1)
+        if noise is None or not self.soft:
+            return Sample(mean.tanh(), torch.zeros_like(mean[..., 0]), mean)
+        log_std = (log_std + self.log_std_offset).clamp(*LOG_STD_RANGE)
+        action = (mean + log_std.exp() * noise).tanh()
+        gaussian = -(noise.square() + math.log(2 * math.pi)) / 2 - log_std
+        return Sample(action, (gaussian - (1 - action * action + 1e-6).log()).sum(-1), mean)
+
+    def features(self, observation: Tensor) -> Tensor:
+        """The last hidden layer, which the meta-critic reads."""
+        if hasattr(self.network, "features"):
+            return self.network.features(observation)
+        if not isinstance(self.network, nn.Sequential):
+            raise TypeError("actor: a meta-critic needs an nn.Sequential, or a method `features`")
+        return nn.Sequential(*list(self.network)[:-1])(observation)
+
+
+class Critic(nn.Module):
+    """Q(s, a). It starts flat in the action, or the actor would first run down a random slope."""
+
+    def __init__(self, observation_size: int, action_size: int, hidden: Sequence[int]) -> None:
+        super().__init__()
+        first: Any
+        first, *rest = mlp(observation_size + action_size, *hidden, 1)
+        # The first layer is kept in halves, so that no gradient is taken for the observation.
+        self.observation_weight = nn.Parameter(first.weight.data[:observation_size])
+        self.action_weight = nn.Parameter(torch.zeros(action_size, hidden[0]))
+        self.bias, self.rest = first.bias, nn.Sequential(*rest)
+
+    def forward(self, observation: Tensor, action: Tensor) -> Tensor:
+        from_action = ACTION_GAIN * (action @ self.action_weight)
+        return self.rest(observation @ self.observation_weight + from_action + self.bias)
+
+
+class Critics(nn.ModuleList):
+    """Several critics, whose values are (critic, batch)."""
+
+    def forward(self, observation: Tensor, action: Tensor) -> Tensor:
+        return torch.stack([critic(observation, action).reshape(len(action)) for critic in self])
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """A module's parameters and buffers by name."""
+    return dict(module.named_parameters()) | dict(module.named_buffers())

@@ -7,59 +7,71 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from fim_lib.learning.agents import actor_sizes
 from fim_lib.learning.environment import Environment
-from fim_lib.learning.networks import Network
+from fim_lib.learning.networks import Actor, tensors_of
 from fim_lib.learning.settings import Training
 from fim_lib.model import datasets
 from fim_lib.model.channels import estimate_channels
 from fim_lib.model.memory import chunks
-from fim_lib.model.physics import Allocation
+from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
 
+# The settings that say what each entry of an observation or an action means.
+MEANING = ("users_transmit", "users_reflect", "antennas_x", "antennas_z", "subcarriers")
+MEANING_WITH_RIS = (*MEANING, "ris", "ris_elements", "group_size")
 
-def play(
-    system: System, channels: xr.Dataset, training: Training, act: Callable[[Tensor], Tensor]
+
+def environment_like(trained: Environment, system: System) -> Environment:
+    """`trained` on another system, or a ValueError if an agent would misread that one."""
+    then = trained.system
+    names = MEANING_WITH_RIS if then.has_ris or system.has_ris else MEANING
+    pairs: dict[str, tuple] = {name: (getattr(then, name), getattr(system, name)) for name in names}
+    if bool(then.morphing_range_wavelengths) != bool(system.morphing_range_wavelengths):
+        ranges = then.morphing_range_wavelengths, system.morphing_range_wavelengths
+        pairs["morphing_range_wavelengths"] = ranges
+    pairs["variables"] = tuple(
+        {k: v.dims for k, v in s.variables().items()} for s in (then, system)
+    )
+    if differing := [f"{name}={a!r}, not {b!r}" for name, (a, b) in pairs.items() if a != b]:
+        raise ValueError(f"this policy was trained with {'; '.join(differing)}")
+    return Environment(system, trained.training)
+
+
+def allocate(
+    environment: Environment, channels: xr.Dataset, decide: Callable[[Channels], Allocation]
 ) -> xr.Dataset:
-    """Let `act`, from observations (draw, ·) to actions, play one episode from y = 0 on each draw.
-
-    Its last action is the allocation.
-    """
-    environment = Environment(system, training)
+    """What `decide` makes of the estimated channels, a chunk of draws at a time."""
+    system = environment.system
     arrays = datasets.channel_arrays(system, estimate_channels(system, channels))
-
-    def decide(chunk: slice) -> Allocation:
-        tensors = datasets.channels_from_arrays(
-            system, arrays, chunk, lambda values: datasets.to_tensor(values, torch.float32)
-        )
-        return environment.decide(act, tensors)[1]
-
     parts = chunks(len(datasets.draw_labels(channels)), datasets.bytes_per_draw(system, arrays))
+    each = (environment.tensors({k: v[part] for k, v in arrays.items()}) for part in parts)
     with torch.no_grad():
-        return datasets.allocation_dataset(system, channels, map(decide, parts))
+        return datasets.allocation_dataset(system, channels, map(decide, each))
 
 
 @dataclass(frozen=True, eq=False)
 class Policy:
-    """One run's actor, acting without noise."""
+    """One run's actor. It plays an episode without noise, and its last action is the allocation."""
 
     system: System
     training: Training
-    weights: Tensor
+    weights: Tensor  # the actor's parameters and buffers, end to end
+
+    @property
+    def actor(self) -> Actor:
+        """The trained module."""
+        trained = Environment(self.system, self.training)
+        with torch.random.fork_rng([]):
+            actor = Actor(self.training, trained.observation_size, trained.action_size).eval()
+        tensors = tensors_of(actor).values()
+        sizes = [tensor.numel() for tensor in tensors]
+        *parts, padding = self.weights.tensor_split(torch.tensor(sizes).cumsum(0))
+        if len(self.weights) < sum(sizes) or padding.nan_to_num().any():
+            raise ValueError(f"actor: it has {sum(sizes)} weights, and the run {len(self.weights)}")
+        for tensor, part in zip(tensors, parts, strict=True):
+            tensor.data.copy_(part.view_as(tensor))
+        return actor
 
     def __call__(self, system: System, channels: xr.Dataset) -> xr.Dataset:
-        trained, asked = (Environment(one, self.training) for one in (self.system, system))
-        sizes = ("users", "antennas", "subcarriers", "ris_elements")
-        differing = [name for name in sizes if getattr(system, name) != getattr(self.system, name)]
-        if differing or trained.layout != asked.layout:
-            raise ValueError(
-                "this policy was trained on a system with different "
-                f"{', '.join(differing) or 'ris, group_size or morphing'}"
-            )
-        layers = actor_sizes(self.training, trained.observation_size, trained.action_size)
-        actor = Network(layers, self.weights[None])
-
-        def act(observation: Tensor) -> Tensor:
-            return actor.forward(observation[None])[-1][0, :, : trained.action_size].tanh()
-
-        return play(system, channels, self.training, act)
+        asked, actor = environment_like(Environment(self.system, self.training), system), self.actor
+        return allocate(asked, channels, lambda x: asked.decide(lambda s: actor(s).action, x))

@@ -4,56 +4,65 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from fim_lib.learning.settings import Training
-from fim_lib.model.fading import typical_gains
-from fim_lib.model.metrics import CONSTRAINTS, TOLERANCE, Metrics
-from fim_lib.model.physics import Allocation
+from fim_lib.learning.environment import Environment
+from fim_lib.learning.history import maximises_efficiency
+from fim_lib.model.metrics import CONSTRAINTS, TOLERANCE, Downlink, Metrics
 from fim_lib.model.system import System
 from fim_lib.model.tensors import squared
 
-# f₁ to f₅, and one more for a minimum rate, which the printed reward does not have.
-TERMS = ("energy_efficiency", "sic", "users_per_subcarrier", "power", "scattering", "min_rate")
+# f₂ to f₅, and one more for a minimum rate, which the printed reward does not have.
+PENALTIES = ("sic", "users_per_subcarrier", "power", "scattering", "min_rate")
 EPSILON = 1e-6
 
 
-def efficiency_unit(system: System) -> float:
-    """The EE that earns a reward of 1: a third of that on typical channels, with the amplifiers
-    drawing as much as the circuits or as P_max allows. It depends on no draw and on no agent."""
-    direct, bs_ris, ris_user = typical_gains(system)
-    gain = direct + (system.ris != "none") * system.ris_elements * bs_ris * ris_user
-    circuits, count = system.static_power_w, system.subcarriers
-    budget = system.max_power_w * (1 if system.power_budget == "total" else count)
-    radiated = min(system.amplifier_efficiency * circuits, budget)
-    rate = count * math.log1p(system.antennas * gain * radiated / count) / math.log(2)
-    return rate / (circuits + radiated / system.amplifier_efficiency) / 3
+def reward_unit(environment: Environment) -> float:
+    """The utility that earns a reward of 1. It depends on no agent and on no run's draws.
+
+    It is a third of that on typical channels, with the amplifiers drawing as much as the circuits
+    or as P_max allows. Of a subclass's own objective, it is what random actions get on average.
+    """
+    system, idle = environment.system, environment.example
+    if type(system).objective_value is not System.objective_value:
+        generator = torch.Generator().manual_seed(0)
+        actions = 2 * torch.rand(256, environment.action_size, generator=generator) - 1
+        channels = idle.channels.map(lambda x: x.expand(len(actions), *x.shape[1:]))
+        utility = environment.apply(channels, actions).metrics().utility
+        return float(utility.nan_to_num(0, 0, 0).clamp(min=0).mean()) or 1.0
+    direct, bs_ris, ris_user = environment.gains
+    gain = direct + system.has_ris * system.ris_elements * bs_ris * ris_user
+    total = min(system.amplifier_efficiency * system.static_power_w, system.total_budget_w)
+    radiated = torch.full((1, system.subcarriers), total / system.subcarriers, dtype=torch.float64)
+    rate = (system.antennas * gain * radiated).log1p() / math.log(2) / system.users
+    known = {"radiated": radiated, "rate": rate[:, None].expand(-1, system.users, -1)}
+    return float(Downlink(system, idle.channels, idle.allocation, **known).utilities.min()) / 3
 
 
-def repaired_terms(system: System, metrics: Metrics) -> Tensor:
-    """(..., TERMS): EE, then log(1 + violation) of each constraint, which is 0 where it holds."""
+def repaired_terms(link: Downlink, metrics: Metrics, penalties: list[str]) -> Tensor:
+    """(..., term): the utility, then log(1 + violation) of each constraint, 0 where it holds."""
     failed = metrics.violation * (metrics.violation > TOLERANCE)
-    each = dict(zip(CONSTRAINTS, failed.unbind(-1), strict=True))
+    each = dict(zip(link.constraint_names, failed.unbind(-1), strict=True))
     each["scattering"] = each["scattering"] + each["phase_bits"] + each["coupled_phases"]
-    if system.min_rate:  # The worst user alone would hide all progress with the others.
-        shortfall = (1 - metrics.rate.sum(-1) / system.min_rate).clamp(min=0)
-        each["min_rate"] = shortfall.sum(-1) * (each["min_rate"] > 0)
-    hinges = torch.stack([each[name] for name in TERMS[1:]], -1).log1p()
-    return torch.cat([metrics.energy_efficiency[..., None], hinges], -1)
+    if "min_rate" in link.excess:  # The worst user alone would hide all progress with the others.
+        each["min_rate"] = link.excess["min_rate"].clamp(min=0).sum(-1) * (each["min_rate"] > 0)
+    hinges = torch.stack([each[name] for name in penalties], -1).log1p()
+    return torch.cat([metrics.utility.nan_to_num(posinf=0)[..., None], hinges], -1)
 
 
-def printed_terms(system: System, metrics: Metrics, allocation: Allocation) -> Tensor:
-    """(..., TERMS): f₁ to f₅ of (4) to the letter, and a zero."""
-    margin = metrics.cross_sinr - metrics.sinr.mT[..., None, :]
-    radiated = allocation.assigned * squared(allocation.beam).sum(-1)
+def printed_terms(link: Downlink, metrics: Metrics) -> Tensor:
+    """(..., 5): f₁ to f₅ of (4) to the letter."""
+    system, allocation = link.system, link.allocation
+    margin = link.cross_sinr - link.sinr.mT[..., None, :]
     surface = squared(allocation.scattering).sum((-4, -3, -2, -1)) - 2 * system.ris_elements
     terms = [
-        metrics.energy_efficiency,
+        metrics.utility.nan_to_num(posinf=0),
         margin.sum((-3, -2, -1)),
         (system.max_users_per_subcarrier - allocation.assigned.sum(-2)).sum(-1),
-        system.max_power_w - radiated.sum((-2, -1)),
-        surface.abs() * (system.ris != "none"),
+        system.max_power_w - link.transmit_power,
+        surface.abs() * system.has_ris,
     ]
-    return torch.stack([*terms, torch.zeros_like(surface)], -1)
+    return torch.stack(terms, -1)
 
 
 def inverse_weights(mean: Tensor, included: Tensor) -> Tensor:
@@ -66,48 +75,65 @@ class Reward:
     """The running averages (7) of each run, and the rewards that follow from them."""
 
     def __init__(
-        self, system: System, training: Training, runs: int, device: torch.device | str = "cpu"
+        self, environment: Environment, runs: int, device: torch.device | str = "cpu"
     ) -> None:
-        self.system, self.kind = system, training.reward
-        self.total = torch.zeros(runs, 1, len(TERMS), dtype=torch.float64, device=device)
+        system, fixed = environment.system, list(environment.training.fixed_weights)
+        self.kind, self.minimise = environment.training.reward, system.goal.minimise
+        decoded = CONSTRAINTS.keys() | system.variables().keys()  # Ranges hold by decoding.
+        own = [name for name in environment.example.excess if name not in decoded]
+        self.terms = ["energy_efficiency" if maximises_efficiency(system) else "objective"]
+        self.terms += [*PENALTIES, *own]
+        if len(fixed) == len(PENALTIES):
+            fixed += [sum(fixed) / len(fixed)] * len(own)
+        if len(fixed) != len(self.terms[1:]):
+            raise ValueError(f"fixed_weights needs one weight for each of {self.terms[1:]}")
+        self.fixed = torch.tensor(fixed, dtype=torch.float64, device=device)
+        self.total = torch.zeros(runs, 1, len(self.terms), dtype=torch.float64, device=device)
         self.count = torch.zeros_like(self.total)
-        self.unit = efficiency_unit(system)
-        self.fixed = torch.tensor(training.fixed_weights, dtype=torch.float64, device=device)
+        self.unit = reward_unit(environment)
 
-    def clear(self, runs: Tensor | slice = slice(None)) -> None:
-        """Forget the averages of some runs."""
-        self.total[runs], self.count[runs] = 0, 0
+    def clear(self) -> None:
+        """Forget the averages."""
+        self.total[:], self.count[:] = 0, 0
 
-    def observe(self, metrics: Metrics, allocation: Allocation) -> tuple[Tensor, Tensor]:
+    def observe(self, link: Downlink, metrics: Metrics) -> tuple[Tensor, Tensor]:
         """Take in steps with batch axes (run, step); return their terms and their rewards.
 
         Each step is weighted by the averages up to and including itself, as in Algorithm 1.
         """
         if self.kind == "as_printed":
-            terms = printed_terms(self.system, metrics, allocation)
-            counted = torch.ones_like(terms)
-            counted[..., -1] = 0
+            terms, unprinted = printed_terms(link, metrics), (0, len(self.terms) - 5)
+            terms, counted = pad(terms, unprinted), pad(torch.ones_like(terms), unprinted)
         else:
-            terms = repaired_terms(self.system, metrics)
+            terms = repaired_terms(link, metrics, self.terms[1:])
             counted = (terms > 0).to(terms)
         total = self.total + terms.abs().double().cumsum(1)
         count = self.count + counted.cumsum(1)
         self.total.copy_(total[:, -1:])
         self.count.copy_(count[:, -1:])
-        return terms, self._reward(terms, self._weights(total, count))
+        if not callable(self.kind):
+            return terms, self._reward(terms, self._weights(total, count))
+        reward = torch.as_tensor(self.kind(link)).to(terms)
+        if reward.shape != terms.shape[:-1]:
+            raise ValueError(
+                f"reward has shape {(*reward.shape,)}, but needs {(*terms.shape[:-1],)}"
+            )
+        return terms, reward
 
     def weights(self) -> Tensor:
-        """The current weights, (run, 1, TERMS). In the repaired rewards EE's is constant."""
-        return self._weights(self.total, self.count)
+        """The current ν, (run, 1, term). In the repaired rewards the first is constant."""
+        return self._weights(self.total, self.count).float()
 
-    def replayed(self, terms: Tensor, earned: Tensor) -> Tensor:
-        """The rewards of stored steps (run, step): reweighted, or as earned if as printed."""
-        return earned if self.kind == "as_printed" else self._reward(terms, self.weights())
+    def replayed(self, terms: Tensor, earned: Tensor, weights: Tensor) -> Tensor:
+        """The rewards of stored steps: weighted anew if they are our repaired ones."""
+        return self._reward(terms, weights) if self.kind in ("aiw", "fixed") else earned
 
     def _weights(self, total: Tensor, count: Tensor) -> Tensor:
         mean = total / count.clamp(min=1)
         if self.kind == "as_printed":
             return inverse_weights(mean, count > 0)
+        if callable(self.kind):
+            return torch.zeros_like(mean)
         if self.kind == "aiw":
             penalties = inverse_weights(mean[..., 1:], count[..., 1:] > 0)
         else:
@@ -120,4 +146,5 @@ class Reward:
             # Every action decoding meets (3e) and (3f), so (5) always takes its first branch.
             return weighted[..., :4].sum(-1) - weighted[..., 4]
         feasible = (terms[..., 1:] == 0).all(-1)
-        return torch.where(feasible, weighted[..., 0], -weighted[..., 1:].sum(-1))
+        gain = weighted[..., 0].log1p() if self.minimise else weighted[..., 0]  # 1/P is unbounded.
+        return torch.where(feasible, gain, -weighted[..., 1:].sum(-1))

@@ -1,8 +1,6 @@
 """`train`, and the `Run` that it returns."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import Any
 
@@ -12,24 +10,39 @@ import xarray as xr
 from tqdm.auto import tqdm
 
 from fim_lib.learning.algorithm import Trainer
-from fim_lib.learning.environment import protocol_arrays
-from fim_lib.learning.execution import choose_device
+from fim_lib.learning.environment import Draws
+from fim_lib.learning.execution import choose_device, flushed_denormals, torch_threads
+from fim_lib.learning.history import maximises_efficiency
+from fim_lib.learning.outside import OutsideTrainer
 from fim_lib.learning.policy import Policy
 from fim_lib.learning.settings import Training
 from fim_lib.learning.unfolded import UnfoldedPolicy, UnfoldedTrainer
-from fim_lib.model import datasets
 from fim_lib.model.channels import whole_number
 from fim_lib.model.datasets import Method
 from fim_lib.model.evaluation import evaluate
+from fim_lib.model.settings import refuse_unknown
 from fim_lib.model.system import System
 from fim_lib.solvers.solve import solve
 
 
-@dataclass(frozen=True, eq=False)
 class Run:
-    """Trained runs, all held in `dataset`. `save` takes a Run; `Run(load(path))` restores it."""
+    """Trained runs, all held in `dataset`. `save` takes a Run; `Run(load(path))` restores it.
 
-    dataset: xr.Dataset
+    A file holds no code and no channels. Pass what was your own under the names that `train` took,
+    as in `Run(load(path), system=MySystem, actor=my_actor)`.
+    """
+
+    def __init__(
+        self, dataset: xr.Dataset, system: System | type[System] | None = None, **own: Any
+    ) -> None:
+        if not {"system", "training"} <= dataset.attrs.keys():
+            raise ValueError("this dataset is no training run: it lacks the run's settings")
+        self.dataset, self._system = dataset, system
+        recorded = Training.model_validate_json(dataset.attrs["training"])
+        if extra := own.keys() - recorded.own.keys():
+            refuse_unknown(own, Training.model_fields)
+            raise ValueError(f"this run was not trained with your own {min(extra)}")
+        self.training = recorded.replace(**own)
 
     @property
     def history(self) -> xr.Dataset:
@@ -39,16 +52,23 @@ class Run:
     @property
     def system(self) -> System:
         """The system that was trained on."""
-        return System.model_validate_json(self.dataset.attrs["system"])
-
-    @property
-    def training(self) -> Training:
-        """The settings of the training."""
-        return Training.model_validate_json(self.dataset.attrs["training"])
+        given, name = self._system or System, self.dataset.attrs.get("system_class", "System")
+        kind = given if isinstance(given, type) else type(given)
+        if kind.__name__ != name:
+            raise ValueError(
+                f"this run was trained on a {name}, not a {kind.__name__}, and no file holds a "
+                f"class: pass it, as in fim.Run(dataset, system={name})"
+            )
+        system = kind.model_validate_json(self.dataset.attrs["system"])
+        if isinstance(given, System) and (
+            other := [k for k, v in given if v != getattr(system, k)]
+        ):
+            raise ValueError(f"this run was trained on a system with another {', '.join(other)}")
+        return system
 
     def channels(self, seed: int = 0) -> xr.Dataset:
         """The draws on which a seed's last `score` and its `optimum` are taken."""
-        return scoring_channels(self.system, self.training, seed)
+        return Draws(self.system, self.training).dataset(seed, self.training.episodes)
 
     def policy(self, seed: int = 0, **others: float) -> Method:
         """One run's final actor as a method. Name `actor_learning_rate` if there were several."""
@@ -59,9 +79,17 @@ class Run:
             raise ValueError(f"say which {run.diverged.dims[0]} the policy should have")
         if run.diverged:
             raise ValueError(f"the run with seed {seed} diverged, so it has no policy")
+        if callable(self.training.agent):
+            raise ValueError("an outside agent's weights are not kept; save them in your function")
+        if "weights" not in run or run["weights"].isnull().all():
+            raise ValueError(
+                "this run was stored without its policy. To train it again, call "
+                f"fim.Study(profile, recompute=True).run(seeds=[{seed}], ...) with its changes"
+            )
+        weights = torch.tensor(run["weights"].values)
         if self.training.agent == "unfolded":
-            return UnfoldedPolicy(torch.tensor(run["weights"].values))
-        return Policy(self.system, self.training, torch.tensor(run["weights"].values))
+            return UnfoldedPolicy(weights)
+        return Policy(self.system, self.training, weights)
 
 
 def check_seeds(seeds: Iterable[int]) -> list[int]:
@@ -74,50 +102,38 @@ def check_seeds(seeds: Iterable[int]) -> list[int]:
     return checked
 
 
-def scoring_channels(system: System, training: Training, seed: int) -> xr.Dataset:
-    """The draws on which a seed is scored at the end of its training."""
-    arrays = protocol_arrays(system, training, seed, training.episodes, scoring=True)
-    known = {name: values for name, values in arrays.items() if name in datasets.SCHEMA}
-    return datasets.make_dataset(system, known, draw=np.arange(len(arrays["direct_gain"])))
-
-
 def optimum(system: System, training: Training, seeds: Sequence[int]) -> xr.Dataset:
-    """`solve`'s mean feasible EE, sum rate and power on each seed's `scoring_channels`."""
-    each = [scoring_channels(system, training, seed) for seed in seeds]
-    channels = xr.concat(each, "draw").drop_vars("draw")
+    """`solve`'s mean feasible objective, sum rate and power on the draws that score each seed."""
+    draws = Draws(system, training)
+    different = seeds if training.channels is None else seeds[:1]
+    each = [draws.dataset(seed, training.episodes).drop_attrs() for seed in different]
+    channels = xr.concat(each, "draw").drop_vars("draw", errors="ignore")
     metrics = evaluate(system, channels, solve(system, channels))
+    objective = metrics.energy_efficiency if maximises_efficiency(system) else metrics.objective
     values = {
-        "optimum": metrics.energy_efficiency.where(metrics.feasible, 0),
+        "optimum": objective.where(metrics.feasible, system.goal.infeasible),
         "optimum_sum_rate": metrics.sum_rate,
         "optimum_total_power": metrics.total_power,
     }
     variables = {
-        name: ("seed", value.values.reshape(len(seeds), -1).mean(1), value.attrs)
-        for name, value in values.items()
+        name: ("seed", np.resize(x.values.reshape(len(each), -1).mean(1), len(seeds)), x.attrs)
+        for name, x in values.items()
     }
     return xr.Dataset(variables, {"seed": list(seeds)})
 
 
 def make_trainer(
     system: System, training: Training, seeds: Sequence[int], rates: Sequence[float], device: str
-) -> Trainer | UnfoldedTrainer:
+) -> Trainer | UnfoldedTrainer | OutsideTrainer:
     """The trainer of the chosen agent.
 
-    A trainer has `episode()`, `done`, `finished`, `state()` and `results()`; nothing else is used.
+    Each has `episode()`, `done`, `finished`, `device`, `state()` and `results()`.
     """
+    if callable(training.agent):
+        return OutsideTrainer(system, training, seeds, rates)
     if training.agent == "unfolded":
         return UnfoldedTrainer(system, training, seeds, rates)
     return Trainer(system, training, seeds, rates, choose_device(device))
-
-
-@contextmanager
-def flushed_denormals() -> Iterator[None]:
-    """Adam's moments for idle units decay into denormal numbers, which many CPUs handle slowly."""
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
 
 
 def train(
@@ -125,6 +141,7 @@ def train(
     *,
     seeds: Iterable[int] = (0,),
     device: str = "auto",
+    threads: int = 1,
     progress: bool = True,
     **settings: Any,
 ) -> Run:
@@ -132,6 +149,7 @@ def train(
 
     `settings` are the fields of `Training`. A list for `actor_learning_rate` trains every rate
     with every seed, and adds that dimension. Nothing is stored: `Study.train` keeps checkpoints.
+    More `threads` help only wide networks on idle cores, and are far slower on shared ones.
     """
     if not isinstance(system, System):
         raise TypeError(f"system must be a fim_lib.System, not {type(system).__name__}")
@@ -144,12 +162,18 @@ def train(
     training = training.replace(actor_learning_rate=rates[0])
 
     run_rates, run_seeds = zip(*product(rates, seeds), strict=True)
-    trainer = make_trainer(system, training, run_seeds, run_rates, device)
-    bar = tqdm(total=training.episodes, unit="episode", disable=not progress, leave=False, delay=1)
-    with bar, flushed_denormals():
-        while not trainer.finished:
-            trainer.episode()
-            bar.update()
+    hidden = None if progress else True  # None hides the bar from a log that is no terminal.
+    with torch_threads(whole_number("threads", threads, 1)):
+        trainer = make_trainer(system, training, run_seeds, run_rates, device)
+        delay = training.episodes < 1000  # A long run's bar shows at once, while it compiles.
+        bar = tqdm(
+            total=training.episodes, unit="episode", disable=hidden, leave=False, delay=delay
+        )
+        with bar, flushed_denormals():
+            while not trainer.finished:
+                trainer.episode()
+                bar.update(trainer.done - bar.n)
+        best = optimum(system, training, seeds)
 
     results = trainer.results()
     by_rate = [
@@ -158,6 +182,5 @@ def train(
     ]
     if np.ndim(asked):
         by_rate = [xr.concat(by_rate, xr.DataArray(rates, dims="actor_learning_rate"))]
-    dataset = by_rate[0].assign_coords(seed=seeds).merge(optimum(system, training, seeds))
-    settings = {"system": system.model_dump_json(), "training": training.model_dump_json()}
-    return Run(dataset.assign_attrs(settings))
+    dataset = by_rate[0].assign_coords(seed=seeds).merge(best).assign_attrs(results.attrs)
+    return Run(dataset, system, **training.own)

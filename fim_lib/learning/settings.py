@@ -1,20 +1,42 @@
 """Every setting of a training run. docs/agents.md says which are Table I's and which are ours."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NoReturn, Self
 
-from pydantic import Field, field_validator, model_validator
+import numpy as np
+import xarray as xr
+from pydantic import ConfigDict, Field, field_serializer, field_validator, model_validator
 
 from fim_lib.model.parameters import NonNegative, Positive
 from fim_lib.model.settings import Settings
 
 Width = Annotated[int, Field(ge=1, le=65536)]
+Code = Callable[..., Any]
+OWN = "own: "  # starts the name that a saved run keeps in place of a user's code or channels
+
+
+@dataclass(frozen=True)
+class Absent:
+    """Stands for a part of the user's that a loaded run has not been given."""
+
+    field: str
+    name: str
+
+    def __call__(self, *_: Any) -> NoReturn:
+        raise ValueError(
+            f"this run was trained with your {self.field} ({self.name}), which no file holds: "
+            f"pass it, as in fim.Run(dataset, {self.field}=...)"
+        )
 
 
 class Training(Settings):
     """What `train` takes besides the system, the seeds and the device."""
 
-    agent: Literal["sac", "meta_sac", "ddpg", "meta_ddpg", "unfolded"] = "meta_sac"
-    reward: Literal["aiw", "fixed", "as_printed"] = "aiw"
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    agent: Literal["sac", "meta_sac", "ddpg", "meta_ddpg", "unfolded"] | Code = "meta_sac"
+    reward: Literal["aiw", "fixed", "as_printed"] | Code = "aiw"
     actions: Literal["polar", "surfaces", "as_printed"] = "polar"
     protocol: Literal["fixed", "fresh"] = "fixed"
 
@@ -38,11 +60,51 @@ class Training(Settings):
     centring: bool = True
     sac_target_actor: bool = False
     power_range_db: Positive = 36.0
-    fixed_weights: tuple[NonNegative, ...] = Field(default=(0.2,) * 5, min_length=5, max_length=5)
+    fixed_weights: tuple[NonNegative, ...] = Field(default=(0.2,) * 5, min_length=5)
 
     scores: int = Field(default=40, ge=1)  # how many times the noiseless policy is scored
     score_draws: int = Field(default=100, ge=1)  # under the fresh protocol
     change: Literal["none", "channel", "geometry"] = "none"  # half-way through the fixed protocol
+    execution: Literal["auto", "eager", "traced", "compiled"] = "auto"
+
+    # A user's own parts. A network is a function of these sizes, or a module that each run copies.
+    actor: Code | None = None  # (observation size, outputs)
+    critic: Code | None = None  # (observation size, action size)
+    meta_critic: Code | None = None  # (size of the actor's last hidden layer)
+    critic_count: Width | None = None  # by default 2 for SAC and 1 for DDPG
+    actor_delay: Width = 1  # the critics' updates for each of the actor's
+    critic_loss: Code | None = None  # these four take what those in losses.py take
+    actor_loss: Code | None = None
+    auxiliary_loss: Code | None = None
+    meta_loss: Code | None = None
+    observation: Code | None = None  # of a Downlink, as is a function given as `reward`
+    channels: xr.Dataset | Absent | None = None  # episode i uses draw i, whatever the protocol
+    channel_gains: tuple[float, float, float] | None = None  # g, H and h, measured on `channels`
+
+    @property
+    def soft(self) -> bool:
+        """Whether the agent is SAC rather than DDPG."""
+        return self.agent in ("sac", "meta_sac")
+
+    @property
+    def meta(self) -> bool:
+        """Whether the agent has the meta-critic."""
+        return self.agent in ("meta_sac", "meta_ddpg")
+
+    @property
+    def own(self) -> dict[str, Any]:
+        """The user's code and channels, by field."""
+        return {k: v for k, v in self if callable(v) or isinstance(v, xr.Dataset)}
+
+    @field_serializer(
+        "agent", "reward", "actor", "critic", "meta_critic", "critic_loss", "actor_loss",
+        "auxiliary_loss", "meta_loss", "observation", "channels", when_used="json",
+    )  # fmt: skip
+    def _name_own(self, value: Any) -> Any:
+        if isinstance(value, str | None):
+            return value
+        name = value.name if isinstance(value, Absent) else getattr(value, "__name__", None)
+        return OWN + (name if isinstance(name, str) else type(value).__name__)
 
     @field_validator("hidden", mode="before")
     @classmethod
@@ -51,9 +113,18 @@ class Training(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _unfolded_learns_from_fresh_draws(cls, values: Any) -> Any:
-        unfolded = isinstance(values, dict) and values.get("agent") == "unfolded"
-        return {"protocol": "fresh", **values} if unfolded else values
+    def _complete(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        named = {k: v for k, v in values.items() if isinstance(v, str) and v.startswith(OWN)}
+        values = values | {k: Absent(k, name.removeprefix(OWN)) for k, name in named.items()}
+        if isinstance(channels := values.get("channels"), xr.Dataset):
+            values["channel_gains"] = [
+                _mean_power(channels, k) for k in ("direct", "bs_ris", "ris_user")
+            ]
+        elif "channels" in values and channels is None:
+            values["channel_gains"] = None
+        return {"protocol": "fresh", **values} if values.get("agent") == "unfolded" else values
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -63,4 +134,20 @@ class Training(Settings):
             raise ValueError("replay_capacity must hold at least steps_per_episode steps")
         if self.change != "none" and self.protocol != "fixed":
             raise ValueError(f"change={self.change!r} needs protocol='fixed'")
+        if self.change != "none" and self.channels is not None:
+            raise ValueError(f"change={self.change!r} cannot go with channels of your own")
+        unused = self.own.keys() - {"agent", "channels"}
+        if self.agent != "unfolded":
+            unused -= {"reward", "observation"}
+            if not callable(self.agent):
+                unused &= set() if self.meta else {"meta_critic", "auxiliary_loss", "meta_loss"}
+        if unused:
+            raise ValueError(f"agent={self.agent!r} would never use your {min(unused)}")
         return self
+
+
+def _mean_power(channels: xr.Dataset, link: str) -> float:
+    """The mean power of an entry of one link's matrix, whose paths add in power."""
+    values = channels.get(link, channels.get(f"{link}_gain", xr.DataArray(0.0)))
+    paths = values.sizes.get("path", values.sizes.get("ris_path", 1))
+    return float(np.nan_to_num(np.abs(values.values) ** 2).mean() * paths)

@@ -1,0 +1,102 @@
+"""What a stack of runs records, and the dataset that it becomes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from fim_lib.learning.settings import Training
+from fim_lib.model.metrics import Metrics
+from fim_lib.model.system import System
+
+# What is averaged over an episode's steps, or over the draws of a score, with its unit.
+OUTCOMES = {
+    "feasible_objective": "",
+    "feasible_energy_efficiency": "bit/J/Hz",
+    "energy_efficiency": "bit/J/Hz",
+    "sum_rate": "bit/s/Hz",
+    "total_power": "W",
+    "feasible": "1",
+}
+
+
+def maximises_efficiency(system: System) -> bool:
+    """Whether the objective is the paper's, which histories list under its own name."""
+    return system.goal.label == "EE"
+
+
+def mean_outcomes(system: System, metrics: Metrics, runs: int) -> Tensor:
+    """(run, OUTCOMES)."""
+    objective = torch.where(metrics.feasible, metrics.objective, system.goal.infeasible)
+    each = [objective, *(getattr(metrics, name) for name in list(OUTCOMES)[1:])]
+    return torch.stack([value.float().reshape(runs, -1) for value in each], 1).mean(-1)
+
+
+class History:
+    """`log` is (episode, run, ·): OUTCOMES, the reward, `diagnostics`, and the weights of `terms`.
+
+    `scores` is (scored episode, run, OUTCOMES), of the policy without noise.
+    """
+
+    def __init__(
+        self,
+        system: System,
+        training: Training,
+        runs: int,
+        diagnostics: Sequence[str] = (),
+        terms: Sequence[str] = (),
+        device: torch.device | None = None,
+    ) -> None:
+        self.system, self.names, self.terms = system, [*OUTCOMES, "reward", *diagnostics], terms
+        self.attrs = {"system": system.model_dump_json(), "training": training.model_dump_json()}
+        if type(system) is not System:
+            self.attrs["system_class"] = type(system).__name__
+        count = min(training.scores, training.episodes)
+        self.scored = [-(-k * training.episodes // count) for k in range(1, count + 1)]  # from 1
+        self.log = torch.zeros(training.episodes, runs, len(self.names) + len(terms), device=device)
+        self.scores = torch.zeros(count, runs, len(OUTCOMES), device=device)
+        self.healthy = torch.zeros(runs, dtype=torch.long, device=device)  # episodes so far
+
+    def state(self) -> dict[str, Tensor]:
+        """Its part of a checkpoint."""
+        return {"log": self.log, "scores": self.scores, "healthy": self.healthy}
+
+    def dataset(self, weights: Tensor | None = None) -> xr.Dataset:
+        """The history over `run`, with each actor's `weights`.
+
+        Once a run has diverged it delivers nothing: it counts as infeasible at no rate, and the
+        rest is NaN.
+        """
+        healthy, goal, plain = self.healthy.cpu().numpy(), self.system.goal, {"units": "1"}
+        episodes, scored = np.arange(1, len(self.log) + 1), np.array(self.scored)
+
+        def masked(values: Tensor, after: np.ndarray) -> np.ndarray:
+            failure = np.full(values.shape[-1], np.nan, np.float32)
+            failure[: len(OUTCOMES)] = goal.infeasible, 0, 0, 0, np.nan, 0
+            alive = (after[:, None] <= healthy)[..., None]
+            return np.where(alive, values.cpu().numpy(), failure).transpose(2, 1, 0)
+
+        log, units = masked(self.log, episodes), OUTCOMES | {"feasible_objective": goal.units}
+        variables: dict[str, Any] = {
+            name: (("run", "episode"), values, {"units": units.get(name, "1")})
+            for name, values in zip(self.names, log, strict=False)
+        }
+        for name, values in zip(OUTCOMES, masked(self.scores, scored), strict=True):
+            variables[f"score_{name}"] = (("run", "scored_episode"), values, {"units": units[name]})
+        variables["score"] = variables.pop("score_feasible_objective")
+        if maximises_efficiency(self.system):
+            del variables["feasible_objective"], variables["score_feasible_energy_efficiency"]
+        else:
+            for name in ("score", "feasible_objective"):
+                variables[name][2]["long_name"] = goal.label
+        variables["diverged"] = ("run", healthy < len(episodes), plain)
+        if self.terms:
+            nu = log[len(self.names) :].transpose(1, 2, 0)
+            variables |= {"reward_weight": (("run", "episode", "term"), nu, plain)}
+            variables |= {"term": list(self.terms)}
+        if weights is not None:
+            variables["weights"] = (("run", "parameter"), weights.cpu().numpy(), plain)
+        return xr.Dataset(variables, {"episode": episodes, "scored_episode": scored}, self.attrs)
