@@ -1,5 +1,6 @@
 PROFILE ?= paper
 CLUSTER ?=
+ACCEPT ?=
 
 # Use the active environment if it has what we need, and otherwise .venv, made on first use.
 NEEDED := fim_lib torch papermill typst nbval ruff mypy xdist stable_baselines3 playwright distributed
@@ -19,13 +20,16 @@ export FIM_CLUSTER ?= $(CLUSTER)
 export JUPYTER_PREFER_ENV_PATH := 1
 PIPELINE := $(PYTHON) -m fim_lib.report.pipeline
 
-.PHONY: figures refresh reproduce test lint bench lab
+.PHONY: figures accept refresh reproduce test lint bench lab
 
 figures: $(READY)  ## Draw every figure and the report, computing only what is not stored
 	$(PIPELINE)
 
-refresh reproduce: $(READY)  ## Replace results/$(PROFILE): its stale results, or all from nothing
-	FIM_MODE=$@ $(PIPELINE)
+accept: $(READY)  ## Say that your edits to fim_lib change no stored result; short probes check it
+	FIM_MODE=$@ FIM_ACCEPT=all $(PIPELINE)
+
+refresh reproduce: $(READY)  ## Recompute the stale results but the kinds in ACCEPT, or everything
+	FIM_MODE=$@ FIM_ACCEPT="$(ACCEPT)" $(PIPELINE)
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .
@@ -41,9 +45,9 @@ test: lint  ## Everything is written to a scratch folder
 
 bench: $(READY)  ## About 15 minutes, on an otherwise idle machine
 	$(PYTHON) -m pip install -q -c constraints.txt -e ".[bench]"
-	mkdir -p reports/notebooks
+	mkdir -p reports/local
 	$(PYTHON) -m papermill --cwd notebooks/benchmark --stdout-file /dev/stdout --no-progress-bar \
-		notebooks/benchmark/benchmark.ipynb reports/notebooks/benchmark.ipynb
+		notebooks/benchmark/benchmark.ipynb reports/local/benchmark.ipynb
 
 lab: $(READY)  ## JupyterLab on localhost, with its token on; in a container one is often root
 	$(PYTHON) -m jupyterlab --ip=127.0.0.1 --allow-root \

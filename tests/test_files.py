@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import xarray as xr
@@ -15,12 +16,12 @@ def sample():
     return xr.Dataset(
         {
             "single": ("draw", np.array([1 + 2j, -3j], np.complex64), {"units": "√W"}),
-            "double": (("draw", "method"), np.array([[1e-300 + 1j], [np.nan]])),
+            "double": (("draw", "scheme"), np.array([[1e-300 + 1j], [np.nan]])),
             "feasible": ("draw", [True, False]),
             "seconds": ((), 2.5, {"units": "s"}),
-            "error": ("method", [""]),
+            "error": ("scheme", [""]),
         },
-        {"draw": [4, 7], "method": ["Müller's β"]},
+        {"draw": [4, 7], "scheme": ["Müller's β"]},
         {"flag": True, "nothing": None, "nested": {"a": [1, 2]}},
     )
 
@@ -31,7 +32,7 @@ def test_everything_survives_and_is_stamped(tmp_path):
     xr.testing.assert_identical(loaded, sample().assign_attrs(loaded.attrs))
     assert loaded.attrs.items() >= sample().attrs.items()
     assert [loaded[name].dtype for name in ("single", "double", "feasible")] == ["F", "D", "?"]
-    assert loaded.attrs["format_version"] == 1 and loaded.attrs["commit"]
+    assert loaded.attrs["format_version"] == 2 and loaded.attrs["commit"]
     assert json.loads(loaded.attrs["versions"])["numpy"] == np.__version__
 
 
@@ -41,9 +42,36 @@ def test_a_file_of_format_1_opens_whole():
     assert loaded.attrs.items() >= sample().attrs.items()
 
 
-def test_plain_xarray_opens_our_files():
-    with xr.open_dataset(Path(__file__).with_name("format_1.nc"), engine="h5netcdf") as plain:
-        assert plain.single.values.tolist() == [[1, 2], [0, -3]]
+def test_a_comparison_of_format_1_opens_over_scheme():
+    path = Path(__file__).with_name("format_1_comparison.nc")
+    table, plain = fim.load(path), xr.load_dataset(path, engine="h5netcdf")
+    xr.testing.assert_equal(table, plain.rename(method="scheme"))
+    assert fim.summarise(table).loc["solver", "share_of_optimum"] == 1
+
+
+@pytest.fixture(params=[1, 2])
+def path(request, tmp_path):
+    """`sample()` in each format."""
+    fim.save(sample(), path := tmp_path / "a.nc")
+    if request.param == 1:
+        path.write_bytes(Path(__file__).with_name("format_1.nc").read_bytes())
+    return path
+
+
+def test_a_file_that_xarray_saved_again_opens_whole(path):
+    plain = xr.load_dataset(path, engine="h5netcdf")
+    assert plain.single.values.tolist() == [[1, 2], [0, -3]]
+    plain.assign_attrs(mine="a note").to_netcdf(path, engine="h5netcdf")
+    xr.testing.assert_equal(fim.load(path), sample())
+    assert fim.load(path).attrs.items() >= (sample().attrs | {"mine": "a note"}).items()
+
+
+def test_a_file_that_h5py_opened_or_edited_opens_whole(path):
+    h5py.File(path, "r+").close()
+    xr.testing.assert_equal(fim.load(path), sample())
+    with h5py.File(path, "r+") as file:
+        file["seconds"][...] = 7
+    xr.testing.assert_equal(fim.load(path), sample().assign(seconds=7))
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path):
@@ -60,11 +88,12 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
         lambda content: content[: len(content) // 2],
         lambda content: b"",
         lambda content: content.replace(np.float64(2.5).tobytes(), np.float64(3.5).tobytes()),
+        lambda content: content.replace(b"ller's", b"ller'z"),
+        lambda content: content.replace(b'"flag"', b'"flog"'),
+        lambda content: content.replace("√W".encode(), "√V".encode()),
     ],
 )
-def test_damage_is_named(tmp_path, damage):
-    path = tmp_path / "a.nc"
-    fim.save(sample(), path)
+def test_damage_is_named(path, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(DamagedFileError, match="a.nc is damaged"):
         fim.load(path)
@@ -72,7 +101,7 @@ def test_damage_is_named(tmp_path, damage):
 
 def test_a_later_format_is_not_mistaken_for_damage(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("fim_lib.io.files.FORMAT_VERSION", 2)
+        patch.setattr("fim_lib.io.files.FORMAT_VERSION", 3)
         fim.save(sample(), tmp_path / "a.nc")
-    with pytest.raises(ValueError, match="format version 2: upgrade"):
+    with pytest.raises(ValueError, match="format version 3: upgrade"):
         fim.load(tmp_path / "a.nc")

@@ -21,6 +21,9 @@ CHECKS = """
 import sys
 assert (0 < metrics.energy_efficiency).all() and (metrics.energy_efficiency <= bound).all()
 assert history.sizes["seed"] == 3 and table.error.values.tolist() == ["", ""]
+quick = fim.Study("quick", workers=1)
+assert quick.sweep({"a": quick.system}, {"solver": fim.solve}, draws=2).feasible.all()
+assert quick.draws == 50 and quick.store.local.samefile("results/local")
 ours = [module for name, module in sys.modules.items() if name.startswith("fim_lib")]
 print(*(module.__file__ for module in ours), sep="\\n")
 """
@@ -52,6 +55,7 @@ def git_url(source):
 def test_the_first_example_runs_from_an_installed_copy(package, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "fim_lib", source / "fim_lib", ignore=shutil.ignore_patterns("*.pyc"))
+    shutil.copytree(ROOT / "params", source / "params")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
     run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, package(source), cwd=tmp_path)

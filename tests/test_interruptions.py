@@ -11,7 +11,7 @@ import pytest
 from profiles import assert_unbroken, project, study
 
 from fim_lib.learning.algorithm import Trainer
-from fim_lib.store import jobs, store
+from fim_lib.store import jobs, scheduling, store
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and limits")
 
@@ -52,16 +52,18 @@ def resume(path, monkeypatch):
 
 
 @pytest.mark.parametrize(("how", "workers"), [("SIGINT", 1), ("SIGKILL", 2)])
-def test_after_a_signal_the_same_command_goes_on(tmp_path, monkeypatch, how, workers):
+def test_after_a_signal_the_same_command_goes_on(tmp_path, monkeypatch, capsys, how, workers):
     path = project(tmp_path, episodes=60)
     with start(path, workers) as process:
         wait_for(lambda: checkpoints(path))
         children = psutil.Process(process.pid).children()
         process.send_signal(getattr(signal, how))
-        process.communicate(timeout=60)
-    assert process.returncode != 0
+        said = process.communicate(timeout=60)[1]
+    assert process.returncode != 0 and "%|" not in said
+    assert how != "SIGINT" or said.endswith(f"{scheduling.INTERRUPTED}\n")
     wait_for(lambda: all(not c.is_running() or c.status() == "zombie" for c in children))
     resume(path, monkeypatch)
+    assert "Resuming" in capsys.readouterr().err
 
 
 def test_after_a_full_disk_the_same_command_goes_on(tmp_path, monkeypatch):
@@ -78,9 +80,9 @@ def test_after_a_full_disk_the_same_command_goes_on(tmp_path, monkeypatch):
 
 
 def test_a_damaged_checkpoint_is_named_and_its_runs_start_again(tmp_path, monkeypatch, capsys):
-    path, write = project(tmp_path), store.Store.write_checkpoint
+    path, write = project(tmp_path), store.write_checkpoint
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(store.Store, "write_checkpoint", lambda *call: [write(*call), 1 / 0])
+        patch.setattr(scheduling, "write_checkpoint", lambda *call: [write(*call), 1 / 0])
         study(path, checkpoint_seconds=0).run()
     (victim,) = checkpoints(path)
     content = bytearray(victim.read_bytes())

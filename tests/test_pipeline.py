@@ -47,6 +47,7 @@ def test_a_profile_as_people_type_it(tmp_path, old, new, encoding):
         ("episodes", "episode", "did you mean 'episodes'"),
         ("draws", "drwas", "did you mean 'draws'"),
         ("0.001", "0,001", "training.actor_learning_rate.*'0,001'"),
+        ("8000", "8.000", "line 5: 8.000 may mean 8 or 8000"),
         ("8000", "-5", "training.episodes"),
         ("8000", "[1, 2]", "training.episodes"),
         ("agent: sac", "episodes: 1", "line 5 gives 'episodes' a second time"),
@@ -94,11 +95,33 @@ def test_a_copied_notebook_reaches_the_report(path, tmp_path):
     environment = os.environ | {"PROFILE": "tiny", "FIM_OUTPUT": ""}
     command = [sys.executable, "-m", pipeline.__name__]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True)
-    page = (tmp_path / "reports" / "report.html").read_text()
+    assert [one.name for one in (tmp_path / "reports").iterdir()] == ["local"]
+    page = (tmp_path / "reports/local/tiny/report.html").read_text()
     assert "Sum 2.1." in page and "data:image/png" in page
     assert "plt.plot" not in page and 'src="http' not in page
     for name in ("report.pdf", "figures/mine.pdf"):
-        assert (tmp_path / "reports" / name).read_bytes().startswith(b"%PDF")
+        assert (tmp_path / "reports/local/tiny" / name).read_bytes().startswith(b"%PDF")
+
+
+def test_a_figure_outside_make_goes_to_the_ignored_folder(tmp_path, capsys):
+    from matplotlib.figure import Figure
+
+    fim.Study("paper", output=tmp_path).figure(Figure(), "figure_5_comparison", "")
+    folder = tmp_path / "reports/local/paper/figures"
+    assert {file.parent for file in tmp_path.rglob("*.p*")} == {folder}
+    assert str(folder) in capsys.readouterr().err
+
+
+def test_a_copy_of_a_notebook_never_replaces_the_originals_figure(tmp_path, capsys):
+    for name in ("ours", "copy"):
+        (tmp_path / f"{name}.figures").mkdir()
+        for kind in ("pdf", "png"):
+            (tmp_path / f"{name}.figures/a.{kind}").write_text(name)
+    for names in (["ours"], ["copy", "ours"]):
+        notebooks = [tmp_path / f"{name}.ipynb" for name in names]
+        pipeline.gather_figures(notebooks, tmp_path, tmp_path / "figures")
+    assert [file.read_text() for file in tmp_path.glob("figures/a.*")] == ["ours", "ours"]
+    assert str(tmp_path / "copy.figures/a.pdf") in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -16,15 +16,17 @@ from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
+import h5py
 import numpy as np
 import xarray as xr
 
 from fim_lib.learning.runs import Run
 
-FORMAT_VERSION = 1
-PARTS = "real_imaginary"
-LAYOUT = {"libver": ("v110", "v110")}  # HDF5 1.10's saves 2 kB for each compressed variable.
+FORMAT_VERSION = 2
+PARTS, SINGLE = "real_imaginary", "scalar"
+LAYOUT = {"libver": ("v110", "v110")}  # HDF5 1.10's has checksums on its own structures.
 
 
 class DamagedFileError(ValueError):
@@ -58,6 +60,13 @@ def provenance() -> dict[str, str]:
     return {"versions": json.dumps(versions), "commit": commit or "unknown"}
 
 
+def _checked(attribute: Any) -> Any:
+    """Text as a string of fixed length, the only kind that HDF5's checksums cover."""
+    if not isinstance(attribute, str) or not attribute:
+        return attribute
+    return np.array(text := attribute.encode(), h5py.string_dtype(length=len(text)))
+
+
 def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
     """Write a dataset, a named array or a Run. An existing file survives any failure."""
     dataset = result.dataset if isinstance(result, Run) else result
@@ -70,12 +79,18 @@ def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
         if variable.dtype.kind == "c":
             parts = np.stack([variable.values.real, variable.values.imag], -1)
             stored[name] = ((*variable.dims, PARTS), parts, variable.attrs)
+        elif not variable.ndim:  # HDF5 has no checksum for a scalar.
+            stored[name] = stored.variables[name].set_dims(SINGLE)
+        stored[name].attrs = {key: _checked(value) for key, value in variable.attrs.items()}
+        encoding[name] = dict[str, Any](fletcher32=True) if variable.size else {}
+        if variable.size and all(isinstance(item, str) for item in variable.values.flat):
+            encoding[name] |= {"dtype": "S1"}
         elif variable.dtype.kind in "bif" and 500 < variable.nbytes < 1e7:
-            encoding[name] = {"zlib": True, "shuffle": True, "complevel": 4}
+            encoding[name] |= {"zlib": True, "shuffle": True, "complevel": 4}
     # netCDF has no attribute for True, None or a mapping, so all go into one as JSON.
     attributes = {**provenance(), **dataset.attrs, "format_version": FORMAT_VERSION}
     as_json = json.dumps(attributes, default=lambda value: np.asarray(value).tolist())
-    stored.attrs = {"format_version": FORMAT_VERSION, "attributes": as_json}
+    stored.attrs = {"format_version": FORMAT_VERSION, "attributes": _checked(as_json)}
     # HDF5 copes badly with a full disk, so it writes to memory and Python writes the file.
     # `to_netcdf` would take a lock on any Dask cluster that the user has open.
     content = io.BytesIO()
@@ -83,8 +98,6 @@ def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
         content, mode="w", lock=False, driver_kwds=LAYOUT
     ) as netcdf:
         stored.dump_to_store(netcdf, encoding=encoding)
-    content.seek(0, io.SEEK_END)
-    content.write(hashlib.sha256(content.getbuffer()).digest())  # HDF5 ignores what follows it.
     with atomic(path) as scratch:
         scratch.write_bytes(content.getbuffer())
 
@@ -92,16 +105,28 @@ def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
 def load(path: str | Path) -> xr.Dataset:
     """Read what `save` wrote, whole and into memory. No code in a file is ever run."""
     content = Path(path).read_bytes()
-    if hashlib.sha256(memoryview(content)[:-32]).digest() != content[-32:]:
-        raise DamagedFileError(f"{path} is damaged, or was not written by fim_lib.save")
-    stored = xr.load_dataset(io.BytesIO(content), engine="h5netcdf", decode_timedelta=False)
-    if (written_as := stored.attrs["format_version"]) > FORMAT_VERSION:
+    try:
+        # Format 1 has a SHA-256 after the end that HDF5 records, until another tool rewrites it.
+        end = int.from_bytes(content[28:36] if content[8] else content[40:48], "little")
+        if len(content) == end + 32 and hashlib.sha256(content[:end]).digest() != content[end:]:
+            raise ValueError("its checksum is wrong")
+        stored = xr.load_dataset(io.BytesIO(content), engine="h5netcdf", decode_timedelta=False)
+        written_as = stored.attrs.pop("format_version")
+        attributes = json.loads(stored.attrs.pop("attributes")) | stored.attrs
+    except Exception as error:  # HDF5 reports a wrong checksum in many ways.
+        message = f"{path} is damaged, or was not written by fim_lib.save ({error!r})"
+        raise DamagedFileError(message) from error
+    if written_as > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {written_as}: upgrade fim-lib to read it")
     dataset = stored.drop_encoding()
     for name, variable in stored.variables.items():
         if PARTS in variable.dims:
-            values = np.ascontiguousarray(variable.values)
+            values = np.ascontiguousarray(variable.transpose(..., PARTS).values)
             joined = values.view(np.result_type(values, np.complex64))[..., 0]
-            dataset[name] = (variable.dims[:-1], joined, variable.attrs)
-    dataset.attrs = json.loads(stored.attrs["attributes"])
-    return dataset
+            dataset[name] = ([dim for dim in variable.dims if dim != PARTS], joined, variable.attrs)
+        elif variable.dtype == object:
+            dataset[name] = variable.dims, variable.values.astype(str), variable.attrs
+    if written_as == 1 and "method" in dataset.coords and "scheme" not in dataset.variables:
+        dataset = dataset.rename(method="scheme")
+    dataset.attrs = attributes
+    return dataset.isel({SINGLE: 0}, missing_dims="ignore")

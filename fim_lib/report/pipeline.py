@@ -3,9 +3,11 @@
 import ast
 import logging
 import os
+import re
 import shutil
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -21,6 +23,8 @@ from fim_lib.io.files import atomic
 from fim_lib.model.settings import refuse_unknown
 from fim_lib.report import rendering
 from fim_lib.store.profile import find_profile
+from fim_lib.store.scheduling import INTERRUPTED
+from fim_lib.store.store import read_json, write_json
 from fim_lib.store.study import Study
 
 # The report's order. A user's own notebooks follow, and then the closing one.
@@ -70,6 +74,8 @@ def execute(notebook: Path, parameters: dict[str, Any], root: Path, folder: Path
     """Run one notebook from its own folder, into a copy under `folder`."""
     start, name = time.monotonic(), notebook.relative_to(root / "notebooks")
     print(f"{name} ...", flush=True)
+    os.environ["FIM_FIGURES"] = str(figures := (folder / name).with_suffix(".figures"))
+    shutil.rmtree(figures, ignore_errors=True)
     with atomic(folder / name) as scratch:
         try:
             papermill.execute_notebook(
@@ -80,8 +86,8 @@ def execute(notebook: Path, parameters: dict[str, Any], root: Path, folder: Path
                 extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
             )  # fmt: skip
         except papermill.PapermillExecutionError as error:
-            where = f"{name} failed in cell {error.exec_count}"
-            raise ValueError(f"{where}: {error.ename}: {error.evalue}") from None
+            trace = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(error.traceback[-2:]))  # No colours.
+            raise ValueError(f"{name} failed in cell {error.exec_count}:\n{trace}") from None
     print(f"{name} took {time.monotonic() - start:.0f} s", flush=True)
     return folder / name
 
@@ -107,9 +113,31 @@ def store_outputs(executed: Path, notebook: Path) -> None:
         nbformat.write(source, scratch)
 
 
+def gather_figures(executed: Iterable[Path], folder: Path, figures: Path) -> None:
+    """Copy the notebooks' figures to `figures`, where sources.json says whose each name is.
+
+    A name stays with its notebook, so that a copy of one cannot replace the original's figure.
+    """
+    made: dict[str, dict[str, Path]] = {}
+    for notebook in executed:
+        for figure in sorted(notebook.with_suffix(".figures").glob("*.pdf")):
+            made.setdefault(figure.stem, {})[notebook.relative_to(folder).as_posix()] = figure
+    owners = read_json(figures / "sources.json")
+    for name, makers in made.items():
+        owners[name] = owners[name] if owners.get(name) in makers else next(iter(makers))
+        for file in (f"{name}.pdf", f"{name}.png"):
+            with atomic(figures / file) as scratch:
+                shutil.copyfile(makers[owners[name]].with_name(file), scratch)
+        for other in makers.keys() - {owners[name]}:
+            print(f"{owners[name]} has the figure name {name!r}, so see {makers[other]}")
+    write_json(figures / "sources.json", dict(sorted(owners.items())))
+
+
 def run(profile: str, mode: str = "") -> None:
     """Make every figure and the report. `mode` is the store's; with one, results are published."""
     os.environ.update(FIM_MODE=mode, JUPYTER_PREFER_ENV_PATH="1")
+    if not sys.stderr.isatty():
+        os.environ["TQDM_DISABLE"] = "1"  # A kernel cannot tell where its output ends up.
     path, study = find_profile(profile), Study(profile)
     notebooks, given = find_notebooks(study.root), study.profile.notebooks
     refuse_unknown(given, [notebook.stem.lower() for notebook in notebooks], "notebook")
@@ -123,7 +151,9 @@ def run(profile: str, mode: str = "") -> None:
         at_once = min(study.workers, 8)
         os.environ.update(FIM_WORKERS="1", OMP_NUM_THREADS="1")
 
-    folder = study.output / "reports" / "notebooks" / study.name
+    published = study.name == Study.DEFAULT_PROFILE
+    reports = study.output / "reports" if published else study.reports
+    folder = study.reports / "notebooks"
     # The summary draws on the other notebooks' runs, so it is executed after them.
     order = sorted(notebooks, key=lambda one: one.stem in (SUMMARY, CLOSING))
     work = joblib.delayed(partial(execute, root=study.root, folder=folder))
@@ -134,11 +164,12 @@ def run(profile: str, mode: str = "") -> None:
         executed = dict(zip(order, parallel(work(n, parameters[n]) for n in order), strict=True))
         if mode:
             study.store.publish()
-            if study.name == Study.DEFAULT_PROFILE:
+            if published:
                 for notebook, copy in executed.items():
                     store_outputs(copy, notebook)
-    rendering.render([executed[notebook] for notebook in notebooks], study.output / "reports")
-    print(f"Wrote report.html, report.pdf and figures/ in {study.output / 'reports'}")
+    gather_figures(map(executed.__getitem__, notebooks), folder, reports / "figures")
+    rendering.render([executed[notebook] for notebook in notebooks], reports)
+    print(f"Wrote report.html, report.pdf and figures/ in {reports}")
 
 
 if __name__ == "__main__":
@@ -148,4 +179,4 @@ if __name__ == "__main__":
         sys.exit(f"error: {problem}")
     except KeyboardInterrupt:
         logging.disable()  # asyncio would print the interrupted cell's whole traceback.
-        sys.exit("Interrupted. The same command goes on from what is stored.")
+        sys.exit(f"Interrupted. {INTERRUPTED}")

@@ -1,5 +1,6 @@
 """The units of stored work, and what a worker does with them. Workers touch no files."""
 
+import json
 import math
 import time
 import warnings
@@ -7,51 +8,66 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xarray as xr
 
 from fim_lib.analysis.compare import compare
-from fim_lib.learning.runs import flushed_denormals, make_trainer
+from fim_lib.learning.runs import flushed_denormals, make_trainer, optimum
 from fim_lib.learning.settings import Training
 from fim_lib.model.channels import draw_channels
 from fim_lib.model.datasets import Method
 from fim_lib.model.system import System
-from fim_lib.store.fingerprint import LIBRARY_AS_IMPORTED, fingerprint
+from fim_lib.store.fingerprint import Fingerprint
 
 CURVE_POINTS = 200
 
 Checkpoint = dict[str, np.ndarray]
 
 
-@dataclass(frozen=True, eq=False)
-class Job:
-    """`function(**settings)`, which returns a Dataset. With a `seed`, it is one training run."""
+@dataclass(eq=False)
+class Work:
+    """`function(**settings)`, which returns a Dataset. The seeds of a training run share one."""
 
     function: Callable[..., xr.Dataset]
     settings: dict[str, Any]
-    probe: dict[str, Any]  # changes to the settings that make the same computation short
-    library: str  # a digest of the library's source when the job was made
+    probe: dict[str, Any] | None  # changes to the settings that make the same computation short
+    library: dict[str, str]  # a digest of each of the library's files
+    label: str
+
+    def __post_init__(self) -> None:
+        key = Fingerprint([self.function, self.settings])
+        self.kind = getattr(self.function, "__name__", "result").strip("<_>")
+        self.family, self.modules = f"{self.kind}-{key.portable}", key.modules
+        self.foreign = key.foreign or self.function not in FOLDERS
+        self.storable = key.hashed and self.probe is not None
+        # The files that can take part. Imports run one way, from learning/ down to model/.
+        folders = {"model", "solvers", "store", *key.folders, *FOLDERS.get(self.function, ())}
+        self.code = {
+            name: digest
+            for name, digest in self.library.items()
+            if self.foreign or name.split("/")[0] in folders
+        }
+        self.stamp = Fingerprint([key.exact, self.code]).portable
+
+    @cached_property
+    def probed(self) -> dict[str, float]:
+        """What the probe gives now, in this process."""
+        return probe_values(self.function, self.settings | (self.probe or {}))
+
+
+class Job(NamedTuple):
+    """One stored result. With a `seed`, it is one training run."""
+
+    work: Work
     seed: int | None = None
-
-    @cached_property
-    def family(self) -> str:
-        """Names the settings and the user's own code, but neither the seed nor the library."""
-        kind = getattr(self.function, "__name__", "result").strip("<_>")
-        return f"{kind}-{fingerprint([self.function, self.settings], exact=False)}"
-
-    @cached_property
-    def stamp(self) -> str:
-        """Names all the code that would run, the library's included."""
-        code = [self.function, self.settings, self.library, LIBRARY_AS_IMPORTED]
-        return fingerprint(code, exact=True)
 
     @property
     def name(self) -> str:
-        """Unique among the committed results."""
-        return self.family if self.seed is None else f"{self.family}-seed{self.seed}"
+        """Names the settings and the user's own code, but not the library's."""
+        return self.work.family + ("" if self.seed is None else f"-seed{self.seed}")
 
 
 @contextmanager
@@ -67,9 +83,11 @@ def one_thread() -> Iterator[None]:
 
 def comparison(system: System, method: Method, draws: int, seed: int) -> xr.Dataset:
     """One method's per-draw metrics on `draw_channels(system, draws, seed)`."""
-    with warnings.catch_warnings():  # The sweep reports a failure, under the method's real name.
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "method 'method' failed")
         table = compare(system, draw_channels(system, draws, seed), {"method": method})
+    if error := table["error"].item():
+        raise RuntimeError(error)
     return table.drop_dims(["user", "subcarrier", "constraint"]).isel(scheme=0, drop=True)
 
 
@@ -79,8 +97,15 @@ def training_run(system: System, training: Training) -> xr.Dataset:
     return results[0]
 
 
-def training_job(system: System, training: Training, seed: int, library: str) -> Job:
-    """One run. Its probe takes a few large steps, so that each part of an update leaves a mark."""
+FOLDERS: dict[Callable, list[str]] = {
+    comparison: ["analysis"],
+    training_run: ["learning"],
+    optimum: ["learning"],
+}
+
+
+def training_work(system: System, training: Training, library: dict, label: str = "") -> Work:
+    """A curve. Its probe takes a few large steps, so that each part of an update leaves a mark."""
     short = training.replace(
         episodes=4,
         updates_per_episode=min(training.updates_per_episode, 3),
@@ -92,7 +117,7 @@ def training_job(system: System, training: Training, seed: int, library: str) ->
         soft_replacement=0.2,
     )
     settings = {"system": system, "training": training}
-    return Job(training_run, settings, {"training": short}, library, seed)
+    return Work(training_run, settings, {"training": short}, library, label)
 
 
 def compute(function: Callable[..., xr.Dataset], settings: dict[str, Any]) -> xr.Dataset:
@@ -114,6 +139,7 @@ def advance(
     device: str,
     checkpoint: Checkpoint | None,
     seconds: float,
+    report: Callable[[int], Any] | None = None,
 ) -> tuple[Checkpoint, list[xr.Dataset]]:
     """Train a stack for about `seconds`. Returns a checkpoint or, at the end, the results."""
     start, start_cpu = time.monotonic(), time.process_time()
@@ -127,6 +153,8 @@ def advance(
                     tensor.copy_(torch.from_numpy(np.require(checkpoint[name], requirements="W")))
         while not trainer.finished:
             trainer.episode()
+            if report:
+                report(trainer.done)
             if time.monotonic() - start > seconds:
                 break
     spent = time.process_time() - start_cpu + (float(checkpoint["seconds"]) if checkpoint else 0)
@@ -156,10 +184,10 @@ def thinned(run: xr.Dataset) -> xr.Dataset:
     return thin
 
 
-def probe_values(job: Job) -> dict[str, float]:
-    """The mean size of each number that the short form of a job returns, timings aside."""
-    result = compute(job.function, job.settings | job.probe)
-    if job.function is comparison:  # Rate and power can trade off freely near an optimum.
+def probe_values(function: Callable[..., xr.Dataset], settings: dict[str, Any]) -> dict[str, float]:
+    """The mean size of each number that a call returns, timings aside."""
+    result = compute(function, settings)
+    if function is comparison:  # Rate and power can trade off freely near an optimum.
         result = result[["energy_efficiency", "feasible_energy_efficiency"]]
     return {
         str(name): float(np.nan_to_num(np.abs(variable.values), posinf=0).mean())
@@ -167,3 +195,22 @@ def probe_values(job: Job) -> dict[str, float]:
         if variable.dtype.kind in "biufc" and variable.size and variable.attrs.get("units") != "s"
         if "seconds" not in str(name)
     }
+
+
+def perform(
+    function: Callable[..., xr.Dataset], settings: dict[str, Any], probe: dict | None, *stack: Any
+) -> tuple[Checkpoint, list[xr.Dataset]]:
+    """A worker's task: one result, or with `stack` one call of `advance`.
+
+    A user's code is probed here, beside each slice of its work, as it may differ anywhere else.
+    """
+    probes = [] if probe is None else [probe_values(function, settings | probe)]
+    if stack:
+        seeds, device, before, *timing = stack
+        probes += json.loads(str(before["probes"])) if before else []
+        state, results = advance(*settings.values(), seeds, device, before, *timing)
+    else:
+        state, results = {}, [compute(function, settings)]
+    if state:
+        state["probes"] = np.array(json.dumps(probes))
+    return state, [result.assign_attrs(probes=probes) for result in results]

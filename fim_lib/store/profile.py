@@ -12,6 +12,8 @@ from fim_lib.learning.settings import Training
 from fim_lib.model.settings import Settings, refuse_unknown
 from fim_lib.model.system import System
 
+SHIPPED = Path(__file__).parents[1] / "params"  # Where an installed copy has params/.
+
 
 class Profile(Settings):
     """The contents of params/<name>.yaml."""
@@ -57,6 +59,11 @@ class _Loader(yaml.SafeLoader):
 def _number(loader: _Loader, node: Any) -> Any:
     if ":" in node.value:  # YAML would read 1:30 in base 60.
         return node.value
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2}\.000", node.value):
+        raise ValueError(
+            f"line {node.start_mark.line + 1}: {node.value} may mean {node.value[:-4]} or "
+            f"{node.value.replace('.', '')}; write one of those"
+        )
     value = loader.construct_yaml_float(node)
     return int(value) if value.is_integer() and "." not in node.value else value
 
@@ -74,11 +81,10 @@ def find_profile(profile: str | Path) -> Path:
     """The file of a profile, given as a path or as a name in the nearest params/ folder."""
     if Path(profile).suffix.lower() in (".yaml", ".yml"):
         return Path(profile).resolve()
-    for folder in [Path.cwd(), *Path.cwd().parents, Path(__file__).parents[2]]:
-        if names := sorted(path.stem for path in folder.glob("params/*.yaml")):
-            refuse_unknown([str(profile)], names, "profile")
-            return folder / "params" / f"{profile}.yaml"
-    raise FileNotFoundError(f"no params/{profile}.yaml here or above: give the path of a YAML file")
+    folders = [one / "params" for one in (Path.cwd(), *Path.cwd().parents, SHIPPED.parents[1])]
+    found = {path.stem: path for one in [SHIPPED, *folders[::-1]] for path in one.glob("*.yaml")}
+    refuse_unknown([str(profile)], sorted(found), "profile")
+    return found[str(profile)]
 
 
 def read_profile(path: Path) -> Profile:

@@ -1,14 +1,20 @@
 """Get the results of many jobs: from the store if they are there, and otherwise from workers.
 
 Training comes back from a worker as a checkpoint every few minutes, and only this process writes
-files. So a lost worker costs one slice, and a cluster needs no shared disk.
+results. So a lost worker costs one slice, and a cluster needs no shared disk.
 """
 
 import math
+import os
+import sys
+import tempfile
+import threading
 from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 
 import xarray as xr
 from filelock import FileLock, Timeout
@@ -17,115 +23,169 @@ from tqdm import tqdm
 from fim_lib.learning.algorithm import bytes_per_run, seconds_per_run
 from fim_lib.learning.execution import choose_device, seconds_per_stack
 from fim_lib.model.memory import require_memory
-from fim_lib.store.jobs import Checkpoint, Job, advance, compute
-from fim_lib.store.store import Store
-from fim_lib.store.workers import Submit, pool
+from fim_lib.store.jobs import Job, perform
+from fim_lib.store.store import Store, note, read_checkpoint, write_checkpoint
+from fim_lib.store.workers import here, pool
 
 STACK_BYTES = 1.2e9  # Keeps a checkpoint quick to write and to send.
+MOST_LOCKS = 128  # Each is an open file, and macOS allows 256.
+INTERRUPTED = "Finished results and checkpoints are saved, and the same command resumes from them."
 
-Stack = list[Job]
+Stack = tuple[Job, ...]
 
 
 def _stacks(jobs: list[Job], store: Store, workers: int, gpu: bool) -> list[Stack]:
-    """Group each family's seeds: as they were if interrupted, else to keep every worker busy."""
-    stacks = [[job] for job in jobs if job.seed is None]
+    """Group each curve's seeds: as they were if interrupted, else to keep every worker busy."""
+    stacks: list[Stack] = [(job,) for job in jobs if job.seed is None]
     runs = [job for job in jobs if job.seed is not None]
-    for stamp in dict.fromkeys(job.stamp for job in runs):
-        left = {job.seed: job for job in runs if job.stamp == stamp}
-        first = next(iter(left.values()))
-        for seeds in store.interrupted(first):
-            if left.keys() >= set(seeds):
-                stacks.append([left.pop(seed) for seed in seeds])
-        fitting = max(1, int(STACK_BYTES * (8 if gpu else 1) // bytes_per_run(**first.settings)))
+    for work in dict.fromkeys(job.work for job in runs):
+        left = [job for job in runs if job.work is work]
+        for stack in store.interrupted(work):
+            if set(left) >= set(stack):
+                note(f"Resuming {len(stack)} run(s) of {work.label} from their checkpoint.")
+                stacks.append(tuple(stack))
+                left = [job for job in left if job not in stack]
+        fitting = max(1, int(STACK_BYTES * (8 if gpu else 1) // bytes_per_run(**work.settings)))
         most = min(32 if gpu else 8, fitting, math.ceil(len(runs) / workers))
-        rest, count = list(left.values()), math.ceil(len(left) / most)
-        stacks += [rest[start::count] for start in range(count)]
+        count = math.ceil(len(left) / most)
+        stacks += [tuple(left[start::count]) for start in range(count)]
     return stacks
 
 
-def _submit(submit: Submit, stack: Stack, store: Store, device: str, seconds: float) -> Future:
-    job = stack[0]
-    if job.seed is None:
-        return submit(compute, job.function, job.settings)
-    seeds, checkpoint = [one.seed for one in stack], store.read_checkpoint(stack)
-    return submit(advance, *job.settings.values(), seeds, device, checkpoint, seconds)
+def _announce(stacks: Sequence[Stack], cores: int, gpu: bool) -> None:
+    """Refuse training that cannot fit, and say what is about to be done."""
+    if stacks[0][0].seed is None:
+        return note(f"Computing {len(stacks)} result(s) on {cores} core(s).")
+    each = [(len(stack), stack[0].work.settings) for stack in stacks]
+    sizes = sorted(runs * bytes_per_run(**settings) for runs, settings in each)
+    require_memory(2 * sum(sizes[-cores:]), "training, with its checkpoints,")
+    seconds = sum(
+        seconds_per_stack(one["training"]) if gpu else runs * seconds_per_run(**one) / cores
+        for runs, one in each
+    )
+    where = "the GPU" if gpu else f"{cores} core(s)"
+    note(f"Training {sum(map(len, stacks))} run(s): about {seconds / 60:.1f} min on {where}.")
+
+
+@contextmanager
+def _progress(steps: dict[Stack, int]) -> Iterator[dict[Stack, Path]]:
+    """A bar, for a terminal or a notebook. The size of each stack's file is its steps done."""
+    watched = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+    layout = "{percentage:3.0f}%|{bar:20}| {elapsed} gone, {remaining} left"
+    bar = tqdm(
+        total=sum(len(stack) * count for stack, count in steps.items()),
+        disable=not watched or bool(os.getenv("TQDM_DISABLE")),
+        bar_format=layout, delay=2, smoothing=0, miniters=0,
+    )  # fmt: skip
+    with bar, tempfile.TemporaryDirectory() as folder:
+        counters = {stack: Path(folder, str(index)) for index, stack in enumerate(steps)}
+        for counter in counters.values():
+            counter.touch()
+        over = threading.Event()
+
+        def follow() -> None:
+            while not over.is_set():
+                over.wait(1)
+                bar.update(sum(len(s) * c.stat().st_size for s, c in counters.items()) - bar.n)
+
+        (follower := threading.Thread(target=follow)).start()
+        try:
+            yield counters
+        finally:
+            over.set()
+            follower.join()
 
 
 def _compute(
     jobs: list[Job], store: Store, workers: int, cluster: str | None, device: str, seconds: float
 ) -> dict[Job, xr.Dataset]:
-    runs = [job for job in jobs if job.seed is not None]
-    gpu = bool(runs) and not cluster and choose_device(device).type == "cuda"
-    workers = 1 if gpu else min(workers, len(jobs))
+    """Compute and store all the jobs that succeed, and then raise the first failure."""
+    training = jobs[0].seed is not None
+    gpu = training and not cluster and choose_device(device).type == "cuda"
     results: dict[Job, xr.Dataset] = {}
-    with pool(workers, cluster) as (submit, capacity):
+    failures: list[BaseException] = []
+    running: dict[Future, Stack] = {}
+    kept_here: set[Stack] = set()
+
+    def start(stack: Stack) -> Future:
+        work = stack[0].work
+        probe = work.probe if work.foreign and work.kind != "comparison" else None
+        call = partial(perform, work.function, work.settings, probe)
+        if training:
+            checkpoint = read_checkpoint(store.checkpoint_path(stack))
+            # A cluster reports only between slices, so its first slice is short.
+            length = min(seconds, 3) if cluster and not checkpoint else seconds
+            report = None if cluster else partial(os.truncate, counters[stack])
+            call = partial(call, [job.seed for job in stack], device, checkpoint, length, report)
+        return (here if stack in kept_here else submit)(call, work.modules)
+
+    with ExitStack() as scope:
+        submit, capacity = scope.enter_context(pool(1 if gpu else min(workers, len(jobs)), cluster))
         waiting = deque(_stacks(jobs, store, capacity(), gpu))
-        if runs:
-            sizes = [len(s) * bytes_per_run(**s[0].settings) for s in waiting if s[0] in runs]
-            require_memory(2 * sum(sorted(sizes)[-capacity() :]), "training, with its checkpoints,")
-            if gpu:
-                minutes = sum(seconds_per_stack(s[0].settings["training"]) for s in waiting) / 60
-                where = "the GPU"
+        _announce(waiting, capacity(), gpu)
+        steps = {s: s[0].work.settings["training"].episodes if training else 1 for s in waiting}
+        counters = scope.enter_context(_progress(steps))
+        while waiting or running:
+            while waiting and len(running) < capacity():
+                running[start(waiting[0])] = waiting[0]
+                waiting.popleft()
+            future = wait(running, return_when=FIRST_COMPLETED).done.pop()
+            stack, error = running.pop(future), future.exception()
+            work, path = stack[0].work, store.checkpoint_path(stack)
+            if isinstance(error, BrokenExecutor):
+                raise error
+            if error and submit is not here and stack not in kept_here:
+                note(f"Running {work.label} in this process, as a worker could not: {error}")
+                kept_here.add(stack)
+                waiting.append(stack)
+            elif error:
+                error.add_note(f"This stopped {work.label}. All finished work is stored.")
+                failures.append(error)
             else:
-                minutes = sum(seconds_per_run(**job.settings) for job in runs) / capacity() / 60
-                where = f"{capacity()} core(s)"
-            store.note(f"Training {len(runs)} run(s): about {minutes:.1f} min on {where}.")
-        else:
-            store.note(f"Computing {len(jobs)} result(s) on {capacity()} core(s).")
-        running: dict[Future, Stack] = {}
-        shares = dict.fromkeys(jobs, 0.0)
-        layout = "{percentage:3.0f}%|{bar:20}| {elapsed} gone, {remaining} left"
-        with tqdm(total=len(jobs), bar_format=layout, delay=5, smoothing=0, miniters=0) as bar:
-            while waiting or running:
-                while waiting and len(running) < capacity():
-                    stack = waiting.popleft()
-                    running[_submit(submit, stack, store, device, seconds)] = stack
-                future = wait(running, return_when=FIRST_COMPLETED).done.pop()
-                stack, outcome = running.pop(future), future.result()
-                checkpoint: Checkpoint = {}
-                finished = [outcome]
-                if stack[0].seed is not None:
-                    checkpoint, finished = outcome
-                share = 1.0
+                checkpoint, finished = future.result()
+                os.truncate(counters[stack], int(checkpoint.get("done", steps[stack])))
+                for job, result in zip(stack, finished, strict=False):
+                    results[job] = store.put(job, result)
                 if checkpoint:
-                    store.write_checkpoint(stack, checkpoint)
-                    share = int(checkpoint["done"]) / stack[0].settings["training"].episodes
+                    write_checkpoint(path, checkpoint)
                     # The last few stacks take turns, so that no core idles at the end.
                     waiting.insert(len(waiting) if len(waiting) < capacity() else 0, stack)
-                for job, result in zip(stack, finished, strict=False):
-                    failed = "error" in result and bool(result["error"].astype(bool).any())
-                    results[job] = result if failed else store.put(job, result)
-                if finished and stack[0].seed is not None:
-                    store.checkpoint_path(stack).unlink(missing_ok=True)
-                shares |= dict.fromkeys(stack, share)
-                bar.update(sum(shares.values()) - bar.n)
-                del future, outcome, checkpoint
+                else:
+                    path.unlink(missing_ok=True)
+                del future, checkpoint
+    if failures:
+        raise failures[0]
     return results
 
 
-def results_of(
-    jobs: Sequence[Job],
-    store: Store,
-    workers: int,
-    cluster: str | None,
-    device: str,
-    checkpoint_seconds: float,
-) -> tuple[list[xr.Dataset], set[str]]:
-    """Each job's result, and the stamps of those that had to be computed."""
-    unique = {(job.name, job.stamp): job for job in jobs}
-    found = {job: store.find(job) for job in unique.values()}
-    missing = [job for job, result in found.items() if result is None]
-    with ExitStack() as held:
-        # Taking locks in one order means that two commands can never wait for each other.
-        for path in sorted({store.lock_path(job) for job in missing}):
-            try:
-                held.enter_context(FileLock(path).acquire(timeout=0))
-            except Timeout:
-                store.note(f"Waiting for another command that is computing {path.name}.")
-                held.enter_context(FileLock(path))
-        found |= {job: store.find(job, quiet=True) for job in missing}
-        missing = [job for job in missing if found[job] is None]
-        if missing:
-            found |= _compute(missing, store, workers, cluster, device, checkpoint_seconds)
-    results = [found[unique[job.name, job.stamp]] for job in jobs]
-    return [one for one in results if one is not None], {job.stamp for job in missing}
+def results_of(jobs: Sequence[Job], store: Store, *where: object) -> list[xr.Dataset]:
+    """Each job's result. The jobs are all training runs, or none is. `where` is `_compute`'s."""
+    works = {job.work.stamp: job.work for job in reversed(jobs)}
+    jobs = [Job(works[job.work.stamp], job.seed) for job in jobs]
+    stored = {job for job in jobs if store.path(job).exists()}
+    found = {job: one for job in dict.fromkeys(jobs) if (one := store.find(job)) is not None}
+    missing = [job for job in dict.fromkeys(jobs) if job not in found]
+    if found:
+        curves = dict.fromkeys(f" {job.work.label}" for job in found if job.seed is not None)
+        verb = "Resuming with" if missing else "Reusing"
+        note(f"{verb} {len(found)} stored result(s){' of' * bool(curves)}{','.join(curves)}.")
+    # Taking locks in one order means that two commands can never wait for each other.
+    stamps = sorted({job.work.stamp for job in missing})
+    for first in range(0, len(stamps), MOST_LOCKS):
+        with ExitStack() as held:
+            for stamp in (batch := stamps[first : first + MOST_LOCKS]):
+                lock = FileLock(store.local / "locks" / stamp)
+                try:
+                    held.enter_context(lock.acquire(timeout=0))
+                except Timeout:
+                    note(f"Waiting for another command that is computing {works[stamp].label}.")
+                    held.enter_context(lock)
+            ours = [job for job in missing if job.work.stamp in batch]
+            arrived = [job for job in ours if job not in stored and store.path(job).exists()]
+            found |= {job: one for job in arrived if (one := store.find(job)) is not None}
+            if ours := [job for job in ours if job not in found]:
+                try:
+                    found |= _compute(ours, store, *where)  # type: ignore[arg-type]
+                except KeyboardInterrupt:
+                    raise KeyboardInterrupt(INTERRUPTED) from None
+    return [found[job] for job in jobs]

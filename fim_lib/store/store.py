@@ -1,14 +1,17 @@
 """Which stored result belongs to a job, and whether it can still be trusted.
 
-A user's own results, in results/local, are keyed on their settings and on all the source that
-computed them. Committed ones, in results/<profile>, are keyed on their settings and carry a probe.
+A user's own results, in results/local, are keyed on their settings and on the code that computed
+them. Committed ones, in results/<profile>, are keyed on their settings, and code.json there lists
+the code. Either kind is sampled again before each use if a user's code took part.
 """
 
 import json
 import math
+import os
 import shutil
+import sys
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,161 +20,223 @@ import xarray as xr
 from pydantic import BaseModel
 
 from fim_lib.io.files import DamagedFileError, atomic, load, save
-from fim_lib.store.jobs import Checkpoint, Job, probe_values, thinned
+from fim_lib.store.jobs import Checkpoint, Job, Work, comparison, compute, thinned
 
-PROBE_TOLERANCE = {"rel_tol": 2e-3, "abs_tol": 1e-5}
-CHECKED = "checked.json"  # For each committed result, the code under which its probe last passed.
+SAME_MACHINE, ANY_MACHINE = 1e-6, 2e-3  # How closely a probe must agree, as a share.
+SAMPLE_DRAWS = 8
 
 
 class StaleResultError(RuntimeError):
-    """The code no longer computes what a committed result holds."""
+    """The code that computed a committed result has changed."""
+
+
+def note(text: str) -> None:
+    """Tell the user what is going on."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Replace a JSON file."""
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=0) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON file's mapping. A missing or damaged file has no entries."""
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError:
+        note(f"{path} is damaged, and is ignored.")
+        return {}
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, BaseModel):
-        return value.model_dump()
+        return dict(value)
     if isinstance(value, np.ndarray | np.generic) and value.size <= 1000:
         return value.tolist()
     return getattr(value, "__name__", type(value).__name__)
 
 
+def _settings(work: Work) -> str:
+    return json.dumps(work.settings, default=_plain, skipkeys=True)
+
+
+def _differences(now: dict, then: dict, tolerance: float) -> Iterator[str]:
+    for name, old in then.items():
+        new = now.get(name, math.nan)
+        if not math.isclose(new, old, rel_tol=tolerance, abs_tol=tolerance / 200):
+            yield f"its probe gives {name} = {new:.6g}, not {old:.6g}"
+
+
+def _moved_defaults(now: dict, then: dict) -> Iterator[str]:
+    for group in now.keys() & then.keys() & {"system", "training"}:
+        for name, old in then[group].items():
+            if now[group].get(name, old) != old:
+                yield f"{name} is {now[group][name]}, not {old}"
+
+
+def _repeats(work: Work, stored: xr.Dataset, tolerance: float) -> bool:
+    """Whether a user's code still gives a stored result's first draws, or else its probes."""
+    if not work.foreign:
+        return True
+    try:
+        if work.function is comparison:
+            draws = min(SAMPLE_DRAWS, stored.sizes["draw"])
+            sample = compute(comparison, work.settings | {"draws": draws})
+            sample = sample.drop_vars("seconds_per_draw")
+            kept = [name for name in sample if name in stored]
+            first = stored[kept].isel(draw=slice(draws))
+            xr.testing.assert_allclose(sample[kept], first, rtol=10 * SAME_MACHINE, atol=1e-12)
+            return True
+        probes = stored.attrs.get("probes") or [stored.attrs["probe"]]
+        return all(one and not any(_differences(work.probed, one, tolerance)) for one in probes)
+    except Exception:  # If the code itself fails, computing the result will show where.
+        return False
+
+
+def _small(job: Job, result: xr.Dataset) -> xr.Dataset:
+    """A result as it is committed, without what no figure needs or `Study.sweep` derives."""
+    if job.seed is not None:
+        fixed = job.work.settings["training"].protocol == "fixed"
+        result = thinned(result).drop_vars(["weights"] * fixed, errors="ignore")
+    elif job.work.function is comparison:
+        repeated = ["objective"] * (job.work.settings["system"].goal.label == "EE")
+        result = result.drop_vars(["feasible_energy_efficiency", "feasible_objective", *repeated])
+    return result.assign_attrs(probe=job.work.probed)
+
+
+def read_result(path: Path) -> xr.Dataset | None:
+    """A stored result, whole, unless it is missing or damaged."""
+    try:
+        return load(path)
+    except FileNotFoundError:
+        return None
+    except DamagedFileError as error:
+        note(f"{error}; recomputing it.")
+        return None
+
+
 class Store:
-    """`mode` is "" (stop at a stale committed result), "refresh" (recompute it) or "reproduce"
-    (use no earlier result). The last two gather what they use in `staging`, for `publish`."""
+    """The results of one profile.
 
-    def __init__(
-        self, committed: Path, local: Path, mode: str, note: Callable[[str], None]
-    ) -> None:
-        self.committed, self.mode, self.note = committed, mode, note
-        self.staging = local / f"staging-{committed.name}"
-        self.local = local / f"reproduce-{committed.name}" if mode == "reproduce" else local
-        self._probes: dict[str, dict[str, float]] = {}
-        listed = committed / CHECKED
-        try:
-            self._checked = json.loads(listed.read_bytes()) if listed.exists() else {}
-        except ValueError:
-            note(f"{listed} is damaged; checking every committed result by its probe.")
-            self._checked = {}
+    `make` sets FIM_MODE to "refresh" (recompute stale committed results), "reproduce" (use no
+    earlier result) or "accept". Each gathers what it uses in `staging`, for `publish`. FIM_ACCEPT
+    lists the kinds of result that the library's edits are said to leave unchanged, or is "all".
+    """
 
-    def find(self, job: Job, quiet: bool = False) -> xr.Dataset | None:
+    def __init__(self, committed: Path, local: Path, recompute: bool = False) -> None:
+        self.mode, self.accept = os.getenv("FIM_MODE"), os.getenv("FIM_ACCEPT", "").split()
+        self.committed, self.staging = committed, local / f"staging-{committed.name}"
+        self.local = local / f"reproduce-{committed.name}" if self.mode == "reproduce" else local
+        self.recompute, self._computed = recompute, set[Path]()
+        groups = read_json(committed / "code.json").get("groups", [])
+        self._code = {name: group["code"] for group in groups for name in group["results"]}
+
+    def find(self, job: Job) -> xr.Dataset | None:
         """The job's result, if one is stored and sound."""
-        own = self._read(self._path(job), quiet)
-        if own is not None:
+        work, path = job.work, self.committed / f"{job.name}.nc"
+        if not work.storable or (self.recompute and self.path(job) not in self._computed):
+            return None
+        own = read_result(self.path(job))
+        if own is not None and _repeats(work, own, SAME_MACHINE):
             return self._stage(job, own)
-        path = self.committed / f"{job.name}.nc"
-        result = None if self.mode == "reproduce" else self._read(path, quiet)
+        result = None if self.mode == "reproduce" or own is not None else read_result(path)
         if result is None:
             return None
-        passed = self.local / "probes" / f"{job.name}-{job.stamp}-{result.attrs['stamp']}"
-        if self._checked.get(job.name) != job.stamp and not passed.exists():
-            if difference := self._difference(job, result.attrs["probe"]):
-                if self.mode:
+        then = self._code.get(job.name, {})
+        if changed := sorted({name for name, _ in then.items() ^ work.code.items()}):
+            if {"all", work.kind}.isdisjoint(self.accept):
+                if self.mode == "refresh":
                     return None
                 raise StaleResultError(
-                    f"{path} is stale: a short probe of the same computation gives {difference}. "
-                    f"`make refresh PROFILE={self.committed.name}` recomputes the stale results, "
-                    "and `make reproduce` all of them."
+                    f"{path} is stale: {', '.join(changed)} changed in fim_lib. "
+                    f"`make refresh PROFILE={self.committed.name}` recomputes it. If the edit "
+                    f"changes no result, `make accept PROFILE={self.committed.name}` keeps it."
                 )
-            passed.parent.mkdir(parents=True, exist_ok=True)
-            passed.touch()
-        return self._stage(job, result, path)
+            self._check_unchanged(work, path, result)
+        return self._stage(job, result, new=False) if _repeats(work, result, ANY_MACHINE) else None
 
     def put(self, job: Job, result: xr.Dataset) -> xr.Dataset:
         """Keep a result, and return it as it will be read later."""
-        settings = json.dumps(job.settings, default=_plain, skipkeys=True)
-        save(result.assign_attrs(settings=settings, stamp=job.stamp), self._path(job))
-        return self._stage(job, load(self._path(job)))
+        if not job.work.storable:
+            return result
+        save(result.assign_attrs(settings=_settings(job.work)), self.path(job))
+        self._computed.add(self.path(job))
+        return self._stage(job, load(self.path(job)))
 
-    def lock_path(self, job: Job) -> Path:
-        """Whoever holds this file's lock may compute the job, for any seeds."""
-        return self.local / "locks" / f"{job.family}-{job.stamp}"
+    def path(self, job: Job) -> Path:
+        """Where the user's own result of a job is kept."""
+        return self.local / f"{job.name}-{job.work.stamp}.nc"
 
     def checkpoint_path(self, stack: Sequence[Job]) -> Path:
         """Where a stack of one family's seeds keeps its state."""
-        seeds = "_".join(str(job.seed) for job in stack)
-        return self.local / "checkpoints" / f"{stack[0].family}-{stack[0].stamp}" / f"{seeds}.npz"
+        work, seeds = stack[0].work, "_".join(str(job.seed) for job in stack)
+        return self.local / "checkpoints" / f"{work.family}-{work.stamp}" / f"{seeds}.npz"
 
-    def interrupted(self, job: Job) -> list[list[int]]:
-        """The seeds of each stack of this job's family that has a checkpoint."""
-        folder = self.checkpoint_path([job]).parent
-        for abandoned in folder.glob(".*.partial.npz"):
-            abandoned.unlink()
-        return [[int(seed) for seed in path.stem.split("_")] for path in folder.glob("[0-9]*.npz")]
-
-    def read_checkpoint(self, stack: Sequence[Job]) -> Checkpoint | None:
-        """A stack's last state. The zip format's checksums show any damage."""
-        path = self.checkpoint_path(stack)
-        if not path.exists():
-            return None
-        try:
-            with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-                return dict(arrays)
-        except (zipfile.BadZipFile, ValueError, EOFError, OSError, NotImplementedError) as error:
-            self.note(f"{path} is damaged ({error}); training those runs from the start.")
-            return None
-
-    def write_checkpoint(self, stack: Sequence[Job], checkpoint: Checkpoint) -> None:
-        """Replace a stack's last state."""
-        with atomic(self.checkpoint_path(stack)) as scratch:
-            np.savez(scratch, allow_pickle=False, **checkpoint)
+    def interrupted(self, work: Work) -> Iterator[list[Job]]:
+        """The stacks of a curve that have a checkpoint of today's code. Others are deleted."""
+        for path in list(self.checkpoint_path([Job(work)]).parent.glob("*.npz")):
+            state = None if self.recompute or ".partial" in path.name else read_checkpoint(path)
+            probes = xr.Dataset(attrs={"probes": json.loads(str(state["probes"]))} if state else {})
+            if state and _repeats(work, probes, SAME_MACHINE):
+                yield [Job(work, int(seed)) for seed in path.stem.split("_")]
+            else:
+                path.unlink()
 
     def publish(self) -> None:
         """Make the staged results the committed ones. Unused ones move to local/replaced."""
-        stamps = {path.stem: path.read_text() for path in sorted(self.staging.glob("*.stamp"))}
-        self.committed.mkdir(parents=True, exist_ok=True)
-        replaced = self.staging.parent / "replaced"
+        groups: dict[str, list[str]] = {}
+        for entry in sorted(self.staging.glob("*.json")):
+            groups.setdefault(entry.read_text(), []).append(entry.stem)
         for old in self.committed.glob("*.nc"):
-            if old.stem not in stamps:
-                replaced.mkdir(exist_ok=True)
-                shutil.move(old, replaced / old.name)
-        for name in stamps:
-            with atomic(self.committed / f"{name}.nc") as scratch:
-                shutil.copyfile(self.staging / f"{name}.nc", scratch)
-        with atomic(self.committed / CHECKED) as scratch:
-            scratch.write_text(json.dumps(stamps, indent=0) + "\n")
+            if not (self.staging / f"{old.stem}.json").exists():
+                (self.staging.parent / "replaced").mkdir(parents=True, exist_ok=True)
+                shutil.move(old, self.staging.parent / "replaced" / old.name)
+        for new in self.staging.glob("[!.]*.nc"):
+            with atomic(self.committed / new.name) as scratch:
+                shutil.copyfile(new, scratch)
+        listed = [{"code": json.loads(code), "results": names} for code, names in groups.items()]
+        write_json(self.committed / "code.json", {"groups": listed})
         shutil.rmtree(self.staging, ignore_errors=True)
         if self.mode == "reproduce":  # Its full results join the user's own.
             for full in self.local.glob("*.nc"):
                 full.replace(self.local.parent / full.name)
             shutil.rmtree(self.local, ignore_errors=True)
 
-    def _path(self, job: Job) -> Path:
-        return self.local / f"{job.name}-{job.stamp}.nc"
+    def _check_unchanged(self, work: Work, path: Path, result: xr.Dataset) -> None:
+        kept = self.local / "probes" / f"{work.family}-{work.stamp}.json"  # for other notebooks
+        if work.foreign or not (now := read_json(kept)):
+            write_json(kept, now := work.probed)
+        settings = json.loads(_settings(work)), json.loads(result.attrs["settings"])
+        probed = _differences(now, result.attrs["probe"], ANY_MACHINE)
+        for difference in [*_moved_defaults(*settings), *probed]:
+            raise StaleResultError(
+                f"the edit does change {path}: {difference}. Use `make refresh "
+                f"PROFILE={self.committed.name}`, without {work.kind} in ACCEPT."
+            )
 
-    def _read(self, path: Path, quiet: bool) -> xr.Dataset | None:
-        try:
-            return load(path)
-        except FileNotFoundError:
-            return None
-        except DamagedFileError as error:
-            if not quiet:
-                self.note(f"{error}; recomputing it.")
-            return None
+    def _stage(self, job: Job, result: xr.Dataset, new: bool = True) -> xr.Dataset:
+        if self.mode:
+            if new:
+                save(_small(job, result), self.staging / f"{job.name}.nc")
+            write_json(self.staging / f"{job.name}.json", job.work.code)
+        return result
 
-    def _probe(self, job: Job) -> dict[str, float]:
-        if job.stamp not in self._probes:
-            self._probes[job.stamp] = probe_values(job)
-        return self._probes[job.stamp]
 
-    def _difference(self, job: Job, stored: dict[str, float]) -> str | None:
-        now = self._probe(job)
-        for name, then in stored.items():
-            if not math.isclose(now.get(name, math.nan), then, **PROBE_TOLERANCE):
-                return f"{name} = {now.get(name, math.nan):.6g}, not {then:.6g}"
+def read_checkpoint(path: Path) -> Checkpoint | None:
+    """A stack's last state. The zip format's checksums show any damage."""
+    if not path.exists():
+        return None
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except (zipfile.BadZipFile, ValueError, EOFError, OSError, NotImplementedError) as error:
+        note(f"{path} is damaged ({error}); training those runs from the start.")
         return None
 
-    def _stage(self, job: Job, result: xr.Dataset, committed: Path | None = None) -> xr.Dataset:
-        stamp, staged = self.staging / f"{job.name}.stamp", self.staging / f"{job.name}.nc"
-        if not self.mode or (stamp.exists() and stamp.read_text() == job.stamp):
-            return result
-        if committed:
-            with atomic(staged) as scratch:
-                shutil.copyfile(committed, scratch)
-        else:
-            small = result if job.seed is None else thinned(result)
-            if job.seed is not None and job.settings["training"].protocol == "fixed":
-                small = small.drop_vars("weights")  # A policy for one draw serves no figure.
-            save(small.assign_attrs(probe=self._probe(job)), staged)
-        with atomic(stamp) as scratch:
-            scratch.write_text(job.stamp)
-        return result
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    """Replace a stack's last state."""
+    with atomic(path) as scratch:
+        np.savez(scratch, **checkpoint)  # type: ignore[arg-type]

@@ -1,9 +1,8 @@
 """`Study`: what a notebook needs from a profile. Stored work goes in, figures and text come out."""
 
 import os
-import sys
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +10,20 @@ import joblib
 import pandas as pd
 import xarray as xr
 
+from fim_lib.analysis.compare import with_feasible_scores
 from fim_lib.learning.runs import Run, check_seeds, optimum
 from fim_lib.model.channels import whole_number
 from fim_lib.model.datasets import Method
 from fim_lib.model.system import System
 from fim_lib.report import presenting
 from fim_lib.store import jobs
-from fim_lib.store.fingerprint import library_on_disk
-from fim_lib.store.profile import find_profile, read_profile
+from fim_lib.store.fingerprint import library
+from fim_lib.store.jobs import Job, Work
+from fim_lib.store.profile import SHIPPED, find_profile, read_profile
 from fim_lib.store.scheduling import results_of
-from fim_lib.store.store import Store
+from fim_lib.store.store import Store, note
+
+SCORING = {"protocol", "score_draws", "change"}  # What decides the draws that a run is scored on.
 
 
 def _join(results: Sequence[xr.Dataset], dim: str, labels: Iterable[Any]) -> xr.Dataset:
@@ -46,13 +49,14 @@ def _grid(results: Mapping[Any, xr.Dataset], over: str | Sequence[str]) -> xr.Da
 
 
 class Study:
-    """A profile's settings, and its stored results. Nothing is computed twice.
+    """A profile's settings, and its stored results.
 
     `profile` is a name in params/ or the path of a YAML file. Work runs on `workers` local
     processes, by default one per core, or on the Dask scheduler at the address `cluster`. Training
     is checkpointed every `checkpoint_seconds`. results/local and reports/ go in `output`, by
     default the folder that holds params/. FIM_WORKERS, FIM_CLUSTER and FIM_OUTPUT set defaults.
-    An `ablation` uses only the first `ablation_seeds` of the profile's seeds.
+    An `ablation` uses only the first `ablation_seeds` of the profile's seeds. With `recompute`,
+    nothing that was stored before is used.
     """
 
     DEFAULT_PROFILE = "paper"  # Its results are committed, and the notebooks store its outputs.
@@ -62,6 +66,7 @@ class Study:
         profile: str | Path = DEFAULT_PROFILE,
         *,
         ablation: bool = False,
+        recompute: bool = False,
         output: str | Path | None = None,
         workers: int | None = None,
         cluster: str | None = None,
@@ -74,6 +79,7 @@ class Study:
         self.seeds = self.profile.seeds[: self.profile.ablation_seeds if ablation else None]
         self.draws = self.profile.draws
         self.root = path.parents[1] if path.parent.name == "params" else path.parent
+        self.root = Path.cwd() if path.parent == SHIPPED else self.root
         self.output = Path(output or os.environ.get("FIM_OUTPUT") or self.root).resolve()
         if workers is None:
             workers = int(os.environ.get("FIM_WORKERS") or joblib.cpu_count())
@@ -81,7 +87,8 @@ class Study:
         self.cluster = cluster or os.environ.get("FIM_CLUSTER")
         self.device, self.checkpoint_seconds = device, checkpoint_seconds
         committed, local = self.root / "results" / self.name, self.output / "results" / "local"
-        self.store = Store(committed, local, os.environ.get("FIM_MODE", ""), self._note)
+        self.store = Store(committed, local, recompute)
+        self.reports = self.output / "reports" / "local" / self.name
 
     def train(
         self,
@@ -116,18 +123,20 @@ class Study:
         draws: int | None = None,
         seed: int = 0,
     ) -> xr.Dataset:
-        """`compare`'s per-draw metrics over `over`, `scheme` and `draw`, on paired channels."""
-        draws = self.draws if draws is None else whole_number("draws", draws, 1)
-        points = {(label, name): None for label in systems for name in methods}
-        settings = [
-            {"system": systems[label], "method": methods[name], "draws": draws, "seed": seed}
-            for label, name in points
-        ]
-        computed = self.map(jobs.comparison, settings, {"draws": 2})
-        results = dict(zip(points, computed, strict=True))
-        for (label, name), result in results.items():
-            if error := result["error"].item():
-                warnings.warn(f"method {name!r} failed at {label!r}: {error}", stacklevel=2)
+        """`compare`'s per-draw metrics over `over`, `scheme` and `draw`, on paired channels.
+
+        A method that fails stops the sweep, once the other points are stored.
+        """
+        draws, code = self.draws if draws is None else whole_number("draws", draws, 1), library()
+        points = {}
+        for label, name in product(systems, methods):
+            settings = dict(system=systems[label], method=methods[name], draws=draws, seed=seed)
+            what = f"method {name!r} at {label!r}"
+            points[label, name] = Job(Work(jobs.comparison, settings, {"draws": 2}, code, what))
+        results = {
+            point: with_feasible_scores(systems[point[0]], result)
+            for point, result in zip(points, self._results([*points.values()]), strict=True)
+        }
         tables = {
             label: _join([results[label, name] for name in methods], "scheme", methods)
             for label in systems
@@ -137,7 +146,10 @@ class Study:
     def compute(
         self, function: Callable[..., xr.Dataset], probe: Mapping | None = None, **settings: Any
     ) -> xr.Dataset:
-        """`function(**settings)`, stored. `probe` holds changes that make the call short."""
+        """`function(**settings)`, stored if `probe` holds changes that make the call short.
+
+        The result is reused only while that short call gives the same numbers.
+        """
         return self.map(function, [settings], probe)[0]
 
     def map(
@@ -147,16 +159,17 @@ class Study:
         probe: Mapping | None = None,
     ) -> list[xr.Dataset]:
         """`compute` for each of many settings, in parallel."""
-        library = library_on_disk()
-        wanted = [jobs.Job(function, dict(one), dict(probe or {}), library) for one in settings]
-        results, computed = self._results(wanted)
-        if reused := sum(job.stamp not in computed for job in wanted):
-            self._note(f"Reusing {reused} stored result(s).")
-        return results
+        short, code = dict(probe) if probe else None, library()
+        label = getattr(function, "__name__", "the function")
+        return self._results([Job(Work(function, dict(s), short, code, label)) for s in settings])
 
     def figure(self, figure: Any, name: str, caption: str) -> None:
-        """Write reports/figures/<name>.pdf and .png, and show the figure with its caption."""
-        presenting.show_figure(figure, self.output / "reports" / "figures", name, caption)
+        """Show a figure with its caption, and save it as PDF and PNG under reports/local/."""
+        gathering = os.environ.get("FIM_FIGURES")  # `make` gathers each notebook's figures.
+        folder = Path(gathering or self.reports / "figures")
+        presenting.show_figure(figure, folder, name, caption)
+        if not gathering:
+            note(f"Saved {folder / name}.pdf and .png.")
 
     say = staticmethod(presenting.say)
     table = staticmethod(presenting.show_table)
@@ -165,34 +178,26 @@ class Study:
         self, curves: Mapping[Any, Mapping[str, Any]], seeds: Iterable[int] | None
     ) -> dict[Any, tuple[list[int], list[xr.Dataset], xr.Dataset]]:
         """For each curve, the seeds, their runs and their optima."""
-        seeds, library = check_seeds(self.seeds if seeds is None else seeds), library_on_disk()
+        seeds, code = check_seeds(self.seeds if seeds is None else seeds), library()
         wanted, optima = [], []
-        for changes in curves.values():
+        for label, changes in curves.items():
             changes = dict(changes)
             system = changes.pop("system", self.system)
             training = self.training.replace(**changes)
-            wanted += [jobs.training_job(system, training, seed, library) for seed in seeds]
-            scoring = training.model_dump(include={"protocol", "score_draws", "change"})
-            settings = {"system": system, "training": type(training)(**scoring), "seeds": seeds}
-            short = {"training": settings["training"].replace(score_draws=1), "seeds": seeds[:1]}  # type: ignore[union-attr]
-            optima.append(jobs.Job(optimum, settings, short, library))
-        runs, computed = self._results(wanted)
-        first = wanted[:: len(seeds)]
-        reused = [str(c) for c, job in zip(curves, first, strict=True) if job.stamp not in computed]
-        if reused:
-            self._note(f"Reusing the stored runs of {len(seeds)} seed(s): {', '.join(reused)}.")
-        best = self._results(optima)[0]
+            work = jobs.training_work(system, training, code, repr(label))
+            wanted += [Job(work, seed) for seed in seeds]
+            scoring = type(training)(**{k: v for k, v in training if k in SCORING})
+            settings = {"system": system, "training": scoring, "seeds": seeds}
+            short = {"training": scoring.replace(score_draws=1), "seeds": seeds[:1]}
+            optima.append(Job(Work(optimum, settings, short, code, f"the optimum of {label!r}")))
+        runs, best = self._results(wanted), self._results(optima)
         return {
             label: (seeds, runs[index * len(seeds) : (index + 1) * len(seeds)], best[index])
             for index, label in enumerate(curves)
         }
 
-    def _results(self, wanted: list[jobs.Job]) -> tuple[list[xr.Dataset], set[str]]:
+    def _results(self, wanted: list[Job]) -> list[xr.Dataset]:
         if not wanted:
             raise ValueError("nothing to compute: give at least one curve, system and method")
         where = self.workers, self.cluster, self.device, self.checkpoint_seconds
         return results_of(wanted, self.store, *where)
-
-    @staticmethod
-    def _note(text: str) -> None:
-        print(text, file=sys.stderr, flush=True)

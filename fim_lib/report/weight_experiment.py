@@ -4,8 +4,8 @@ from typing import Any
 
 import xarray as xr
 
-import fim_lib as fim
 from fim_lib.analysis.statistics import final
+from fim_lib.store.study import Study
 
 # Weights of (sic, users per subcarrier, power, scattering, min_rate). Like AIW's they add to 1,
 # and polar actions never violate the second or the fourth.
@@ -13,7 +13,7 @@ CANDIDATES = [(0.8, 0, 0.1, 0, 0.1), (0.3, 0, 0.4, 0, 0.3), (0.1, 0, 0.1, 0, 0.8
 TUNING_SEEDS = [1000]
 
 
-def settings(study: fim.Study) -> dict[str, dict[str, Any]]:
+def settings(study: Study) -> dict[str, dict[str, Any]]:
     """The two settings. The binding one has a power scale that suits its budget, and two users:
     with four, the agent hardly ever meets every minimum rate, and all weights would score 0."""
     budget = {"episodes": study.profile.ablation_episodes}
@@ -22,7 +22,7 @@ def settings(study: fim.Study) -> dict[str, dict[str, Any]]:
     return {"default": budget, "binding": budget | {"system": tight, "power_range_db": 15}}
 
 
-def compare_weights(study: fim.Study) -> tuple[xr.Dataset, dict[str, tuple[float, ...]]]:
+def compare_weights(study: Study) -> tuple[xr.Dataset, dict[str, tuple[float, ...]]]:
     """Histories over `setting` and `weights`, and the tuned weights of each setting."""
     cases = settings(study)
     trials = {

@@ -1,0 +1,20 @@
+"""The arrays and surfaces that the studies of surfaces, size and power compare."""
+
+import xarray as xr
+
+import fim_lib as fim
+
+ARRAYS = {"FIM": {}, "rigid": {"morphing_range_wavelengths": 0}}
+SURFACES = {"STAR": "star", "split": "split", "D-RIS": "reflect", "no RIS": "none"}
+
+
+def optimum(study: fim.Study, changes: dict, over: str) -> xr.DataArray:
+    """The optimum's EE for each of `changes`, with each array and surface, on paired draws."""
+    systems = {
+        (value, array, surface): study.system.replace(ris=ris, **shape, **change)
+        for value, change in changes.items()
+        for array, shape in ARRAYS.items()
+        for surface, ris in SURFACES.items()
+    }
+    result = study.sweep(systems, {"solver": fim.solve}, over=(over, "array", "surface"))
+    return result.feasible_energy_efficiency.sel(scheme="solver", drop=True)
