@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from profiles import project, study
+from profiles import assert_unbroken, project, study
 
 import fim_lib as fim
 from fim_lib.store import scheduling
@@ -152,3 +152,25 @@ def test_runs_and_checkpoints_follow_what_a_users_code_reads(path, monkeypatch, 
             least_power(before, checkpoint_seconds=0)
         assert least_power(after) > after
         assert ("Resuming" in capsys.readouterr().err) == (before == after)
+
+
+def test_a_users_parts_train_on_workers_as_they_do_in_train(path, monkeypatch, capsys):
+    def actor(observations, outputs):
+        layers = torch.nn.Linear(observations, 5), torch.nn.Tanh(), torch.nn.Linear(5, outputs)
+        return torch.nn.Sequential(*layers)
+
+    def actor_loss(*arguments):
+        return float(os.getenv("SIGN")) * fim.losses.actor_loss(*arguments)
+
+    channels = fim.draw_channels(fim.System(), 3, seed=7)
+    parts = {"actor": actor, "actor_loss": actor_loss, "reward": lambda link: link.sum_rate}
+    weights = []
+    for sign, workers in [("1", 2), ("1", 1), ("-1", 1)]:
+        monkeypatch.setenv("SIGN", sign)
+        run = study(path, workers=workers).run(agent="sac", channels=channels, **parts)
+        assert_unbroken(run)
+        weights.append(run.dataset.weights)
+    notes = capsys.readouterr().err
+    assert notes.count("Training") == 2 and "could not" not in notes
+    assert not weights[0].equals(weights[2])
+    assert fim.compare(run.system, channels, {"mine": run.policy(1)}).error == ""

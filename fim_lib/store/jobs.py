@@ -4,8 +4,7 @@ import json
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,7 +14,8 @@ import torch
 import xarray as xr
 
 from fim_lib.analysis.compare import compare
-from fim_lib.learning.runs import flushed_denormals, make_trainer, optimum
+from fim_lib.learning.execution import flushed_denormals, torch_threads
+from fim_lib.learning.runs import make_trainer, optimum
 from fim_lib.learning.settings import Training
 from fim_lib.model.channels import draw_channels
 from fim_lib.model.datasets import Method
@@ -70,17 +70,6 @@ class Job(NamedTuple):
         return self.work.family + ("" if self.seed is None else f"-seed{self.seed}")
 
 
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Sweeps use one process per core, and the order of a sum must not depend on the core count."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
 def comparison(system: System, method: Method, draws: int, seed: int) -> xr.Dataset:
     """One method's per-draw metrics on `draw_channels(system, draws, seed)`."""
     with warnings.catch_warnings():
@@ -123,7 +112,7 @@ def training_work(system: System, training: Training, library: dict, label: str 
 def compute(function: Callable[..., xr.Dataset], settings: dict[str, Any]) -> xr.Dataset:
     """Call a job's function, and note the processor time in the attribute `seconds`."""
     start = time.process_time()
-    with one_thread():
+    with torch_threads(1):  # The order of a sum must not depend on the number of cores.
         result = function(**settings)
     if isinstance(result, xr.DataArray):
         result = result.to_dataset(name=result.name or "value")
@@ -144,7 +133,7 @@ def advance(
     """Train a stack for about `seconds`. Returns a checkpoint or, at the end, the results."""
     start, start_cpu = time.monotonic(), time.process_time()
     rates = [training.actor_learning_rate] * len(seeds)
-    with one_thread(), flushed_denormals():
+    with torch_threads(1), flushed_denormals():
         trainer = make_trainer(system, training, seeds, rates, device)
         if checkpoint:
             trainer.done = int(checkpoint["done"])
@@ -161,12 +150,7 @@ def advance(
     if not trainer.finished:
         state = {name: tensor.numpy(force=True) for name, tensor in trainer.state().items()}
         return state | {"done": np.array(trainer.done), "seconds": np.array(spent)}, []
-    results = trainer.results().assign_attrs(
-        system=system.model_dump_json(),
-        training=training.model_dump_json(),
-        seconds=spent / len(seeds),
-        device=trainer.device.type,
-    )
+    results = trainer.results().assign_attrs(seconds=spent / len(seeds), device=trainer.device.type)
     return {}, [results.isel(run=run).assign_coords(seed=seed) for run, seed in enumerate(seeds)]
 
 

@@ -23,7 +23,7 @@ from fim_lib.store.profile import SHIPPED, find_profile, read_profile
 from fim_lib.store.scheduling import results_of
 from fim_lib.store.store import Store, note
 
-SCORING = {"protocol", "score_draws", "change"}  # What decides the draws that a run is scored on.
+SCORING = {"protocol", "score_draws", "change", "channels"}  # These decide a score's draws.
 
 
 def _join(results: Sequence[xr.Dataset], dim: str, labels: Iterable[Any]) -> xr.Dataset:
@@ -100,20 +100,12 @@ class Study:
 
         Each curve is a label and its changes to the profile's training; `system` is one of them.
         """
-        runs = self._runs(curves, seeds)
-        thin = {
-            label: _join([jobs.thinned(run) for run in each], "seed", seeds_).merge(best)
-            for label, (seeds_, each, best) in runs.items()
-        }
-        thin = {label: run.drop_vars("weights", errors="ignore") for label, run in thin.items()}
-        return _grid(thin, over)
+        runs = self._runs(curves, seeds, whole=False)
+        return _grid({label: run.history for label, run in runs.items()}, over)
 
     def run(self, seeds: Iterable[int] | None = None, **changes: Any) -> Run:
         """One curve as `fim.train` would return it, with its policies, but stored and resumable."""
-        seeds_, each, best = self._runs({"the run": changes}, seeds)["the run"]
-        if len({(run.sizes["episode"], "weights" in run) for run in each}) > 1:
-            each = [jobs.thinned(run) for run in each]  # Some are committed, and so thinned.
-        return Run(_join(each, "seed", seeds_).merge(best))
+        return self._runs({"the run": changes}, seeds, whole=True)["the run"]
 
     def sweep(
         self,
@@ -175,26 +167,29 @@ class Study:
     table = staticmethod(presenting.show_table)
 
     def _runs(
-        self, curves: Mapping[Any, Mapping[str, Any]], seeds: Iterable[int] | None
-    ) -> dict[Any, tuple[list[int], list[xr.Dataset], xr.Dataset]]:
-        """For each curve, the seeds, their runs and their optima."""
+        self, curves: Mapping[Any, Mapping[str, Any]], seeds: Iterable[int] | None, whole: bool
+    ) -> dict[Any, Run]:
         seeds, code = check_seeds(self.seeds if seeds is None else seeds), library()
-        wanted, optima = [], []
+        works, optima, runs = [], [], {}
         for label, changes in curves.items():
             changes = dict(changes)
             system = changes.pop("system", self.system)
             training = self.training.replace(**changes)
-            work = jobs.training_work(system, training, code, repr(label))
-            wanted += [Job(work, seed) for seed in seeds]
+            works.append(jobs.training_work(system, training, code, repr(label)))
             scoring = type(training)(**{k: v for k, v in training if k in SCORING})
             settings = {"system": system, "training": scoring, "seeds": seeds}
             short = {"training": scoring.replace(score_draws=1), "seeds": seeds[:1]}
             optima.append(Job(Work(optimum, settings, short, code, f"the optimum of {label!r}")))
-        runs, best = self._results(wanted), self._results(optima)
-        return {
-            label: (seeds, runs[index * len(seeds) : (index + 1) * len(seeds)], best[index])
-            for index, label in enumerate(curves)
-        }
+        results = iter(self._results([Job(work, seed) for work in works for seed in seeds]))
+        for label, work, best in zip(curves, works, self._results(optima), strict=True):
+            each = [next(results) for _ in seeds]
+            if not whole or len({run.sizes["episode"] for run in each}) > 1:
+                each = [jobs.thinned(run) for run in each]  # as the committed ones are
+            system, training = work.settings.values()
+            joined = _join(each, "seed", seeds).merge(best)
+            joined.attrs |= {name: each[0].attrs[name] for name in ("system", "training")}
+            runs[label] = Run(joined, system, **training.own)
+        return runs
 
     def _results(self, wanted: list[Job]) -> list[xr.Dataset]:
         if not wanted:

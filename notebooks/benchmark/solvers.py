@@ -20,12 +20,12 @@ import xarray as xr
 from scipy.optimize import minimize
 
 import fim_lib as fim
+from fim_lib.learning.execution import torch_threads
 from fim_lib.model import physics, surface
 from fim_lib.model.datasets import Method
 from fim_lib.solvers import moves, search
 from fim_lib.solvers.closed_form import closed_form
 from fim_lib.solvers.solve import decide
-from fim_lib.store.jobs import one_thread
 
 SMALL = fim.System(users_transmit=1, antennas_z=1, ris_elements=2, subcarriers=2, min_rate=2)
 SMALL_CASES = {
@@ -45,7 +45,7 @@ LARGE = {
 
 def _timed(method: Method, system: fim.System, channels: xr.Dataset) -> tuple[np.ndarray, float]:
     """Each draw's feasible EE, and the milliseconds per draw."""
-    with one_thread():
+    with torch_threads(1):
         start = time.process_time()
         allocation = method(system, channels)
         seconds = time.process_time() - start
@@ -221,7 +221,7 @@ def unfolded(draws: int = 1000, alone: int = 20, episodes: int = 8000) -> pd.Dat
     """The unfolded policy and `solve` at several efforts: on unseen draws, and one draw a call."""
     system = fim.System()
     channels = fim.draw_channels(system, draws, seed=1)
-    with one_thread():
+    with torch_threads(1):
         start = time.process_time()
         run = fim.train(system, agent="unfolded", episodes=episodes, progress=False)
         training = {"unfolded": time.process_time() - start}

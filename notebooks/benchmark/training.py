@@ -160,7 +160,7 @@ def _vectorised_draw(system: Any, draw: dict[str, np.ndarray]) -> tuple[float, b
 def evaluation(draws: int = 10_000) -> pd.DataFrame:
     """`evaluate` on one thread against two NumPy loops over draws, which must agree with it."""
     import fim_lib as fim
-    from fim_lib.store.jobs import one_thread
+    from fim_lib.learning.execution import torch_threads
 
     sys.path.append(str(ROOT / "tests"))
     import reference
@@ -181,7 +181,7 @@ def evaluation(draws: int = 10_000) -> pd.DataFrame:
     }
     expected, seconds = contenders["evaluate"](), {}
     for name, function in contenders.items():
-        with one_thread():
+        with torch_threads(1):
             start = time.perf_counter()
             values = function()
             seconds[name] = time.perf_counter() - start
