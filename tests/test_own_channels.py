@@ -403,3 +403,18 @@ def test_a_cascaded_channel_without_a_direct_link_gives_its_row(convention):
         fim.channels_from_matrices(RIGID, given, **link)
     with pytest.raises(ValueError, match="do not share one link"):
         fim.channels_from_matrices(system, {"G": gaussian(0, *physical.shape)}, **link)
+
+
+def test_the_committed_street_has_lines_of_sight_that_agree_with_its_positions():
+    saved = np.load(Path(__file__).parents[1] / "notebooks/explore/street.npz")
+    users, bs, ris = (saved[f"{name}_position_m"] for name in ("user", "bs", "ris"))
+    links = saved["links"]
+    seen = [(links[0], bs, ris), *zip(links[13:25], 12 * [bs], users[12:], strict=True)]
+    for link, start, end in seen:
+        gain, delay, *leaving = link[:4, np.abs(link[0]).argmax()]
+        distance = np.linalg.norm(end - start)
+        # Friis, less a little for the polarisation of the tilted base station.
+        assert 0.99 < abs(gain) * 4 * np.pi * distance * 10e9 / LIGHT < 1.0001
+        np.testing.assert_allclose(
+            [delay * LIGHT, *leaving], [distance, *angles(end - start)], atol=1e-3
+        )
