@@ -399,7 +399,7 @@ def test_a_cascaded_channel_without_a_direct_link_gives_its_row(convention):
     channels = fim.channels_from_matrices(system, given, **link)
     expected = np.einsum("dnukm,uk->dunm", physical, phi[[0, 1, 1], :, 0, 0])
     np.testing.assert_allclose(library_rows(system, channels, np.zeros(6), phi), expected)
-    with pytest.raises(ValueError, match="diagonal surface only"):
+    with pytest.raises(ValueError, match="describe a diagonal surface"):
         fim.channels_from_matrices(RIGID, given, **link)
     with pytest.raises(ValueError, match="do not share one link"):
         fim.channels_from_matrices(system, {"G": gaussian(0, *physical.shape)}, **link)

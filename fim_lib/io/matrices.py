@@ -94,8 +94,6 @@ def channels_from_matrices(
         {"cascaded"},
     ):
         raise ValueError("give both bs_ris and ris_user, or cascaded alone, or set ris='none'")
-    if cascaded and system.group_size > 1:
-        raise ValueError("cascaded channels describe a diagonal surface only: set group_size=1")
     conventions = (
         convention if isinstance(convention, Mapping) else dict.fromkeys(links, convention)
     )
@@ -137,5 +135,5 @@ def channels_from_matrices(
     channels = datasets.make_dataset(system, arrays, draw=np.arange(draws))
     if cascaded:
         channels.attrs["cascaded"] = True
-    datasets.channel_arrays(system, channels)  # Refuses a system that morphs.
+    datasets.channel_arrays(system, channels)  # Refuses morphing, and a cascade with groups.
     return channels
