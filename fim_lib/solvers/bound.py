@@ -1,154 +1,124 @@
-"""`upper_bound`: a proven ceiling on each draw's EE. docs/solvers.md derives it in four steps."""
+"""`upper_bound`: branch and bound over the users and the heights (see docs/bounds.md)."""
 
 import math
+from numbers import Real
 
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
-from fim_lib.model import datasets, pairing, physics, surface
-from fim_lib.model.memory import chunks
+from fim_lib.model import datasets, pairing
+from fim_lib.model.evaluation import evaluate
+from fim_lib.model.memory import require_memory
 from fim_lib.model.physics import Channels
 from fim_lib.model.system import System
-from fim_lib.model.tensors import squared
-from fim_lib.solvers import moves
+from fim_lib.solvers import moves, relaxation
 from fim_lib.solvers.closed_form import closed_form_obstacle, water_fill
+from fim_lib.solvers.relaxation import Nodes
+from fim_lib.solvers.solve import solve
 
-POINTS_PER_WAVELENGTH = 20
-TANGENTS = (0.6, 0.8)  # Where the lines touch, as shares of a link's largest gain.
-ASSIGNMENTS = 4096  # Times the groups; subcarriers are taken in blocks that stay within it.
+QUICK_WORK, WORK = 8_000, 2_000_000  # Relaxations for each draw, without a `gap` and with one.
+BATCH = 8192  # Relaxations solved at once.
+POINTS_PER_WAVELENGTH = 8  # Of the grid in a wide box.
+NARROW = 0.25  # A box this wide, in wavelengths, is bounded at its corners.
+ROUNDING = 1e-9
 
 
-def _curvature(channels: Channels, leaving: Tensor) -> Tensor:
-    """A bound (D, U, N) on the second derivative of an antenna's gain in its height.
+def _widths(system: System, depth: int) -> Tensor:
+    """The sides (M,) of every box at `depth`: the antennas take turns to be halved."""
+    splits = max(0, depth - system.subcarriers)
+    halvings = (splits + torch.arange(system.antennas).flip(0)) // system.antennas
+    return system.morphing_range_wavelengths / 2.0 ** halvings.double()
 
-    It is Σ_ij a_i a_j (s_i − s_j)² over all paths, whose amplitudes are at most a and slopes are s.
+
+def _children(system: System, parents: Nodes, ways: int) -> Nodes:
+    """Each of `parents`, which have one depth, as `ways` parts that cover it."""
+    depth, way = int(parents.depth[0]), torch.arange(ways).repeat(len(parents.depth))
+    nodes = Nodes(*(part.repeat_interleave(ways, 0) for part in parents))
+    if depth < system.subcarriers:
+        nodes.user[:, depth] = way
+    nodes.low.add_(way[:, None] * (_widths(system, depth) - _widths(system, depth + 1)))
+    return nodes._replace(depth=nodes.depth + 1)
+
+
+def _root(system: System, ceiling: Tensor) -> Nodes:
+    """The whole problem, bounded by the closed form on the links' ceilings (U, N)."""
+    low = ceiling.new_zeros(1, system.antennas)
+    bound = water_fill(system, ceiling.amax(0, keepdim=True), system.circuit_power(low))[1]
+    size = 1 + system.ris_elements * (system.has_ris and system.group_size == 1)
+    generator = torch.Generator().manual_seed(0)
+    start = torch.randn(1, 2, size, 2, dtype=torch.complex128, generator=generator)
+    return Nodes(torch.tensor([0]), torch.tensor([[0] * system.subcarriers]), low, bound, start)
+
+
+def branch_and_bound(system: System, channels: Channels, target: float, work: float) -> float:
+    """One draw's bound, refined until it is at most `target` or `work` is spent.
+
+    It is the largest bound over parts that cover the problem, so `target` only says when to stop.
     """
+    limits = relaxation.link_limits(system, channels)
+    nodes, span = _root(system, limits[0]), system.morphing_range_wavelengths
+    size, links = nodes.start.shape[2], system.users * system.subcarriers
+    deepest = system.subcarriers + 12 * (system.antennas if span else 1)
+    settled, batch = 0.0, min(BATCH, work / 6)
+    while len(nodes.bound) and nodes.bound.max() > target:
+        depth = int(nodes.depth[nodes.bound.argmax()])
+        ways = system.users if depth < system.subcarriers else 2 if span else 1
+        width = _widths(system, depth + 1)
+        corners = depth >= system.subcarriers and float(width.max()) <= NARROW
+        points = 1 + (span > 0 if corners else math.ceil(width.max() * POINTS_PER_WAVELENGTH))
+        count = ways * (points**system.antennas if corners else points * system.antennas)
+        cost = count * math.ceil(size * (size + links / 16) / 30)
+        if cost > min(work, 16 * BATCH):
+            break
+        same = (nodes.depth == depth).nonzero()[:, 0]
+        taken = same[nodes.bound[same].argsort(descending=True, stable=True)]
+        taken = taken[: max(1, int(min(batch, work) // cost))]
+        work -= max(cost * len(taken), BATCH / 16)  # A small batch takes as long as this.
 
-    def moments(paths: physics.Paths) -> Tensor:
-        powers = paths.slope[:, 0, :, :, None] ** torch.arange(3)
-        return paths.gain[:, 0].abs() @ powers  # (D, R, N, 3)
-
-    cascaded = torch.einsum("dunk,dkni->duni", leaving, moments(channels.bs_ris))
-    total, first, second = (moments(channels.direct) + cascaded).unbind(-1)
-    return 2 * (total * second - first**2).clamp(min=0)
-
-
-def _gain_terms(system: System, channels: Channels, heights: Tensor) -> Tensor:
-    """What bounds a link's gain at each antenna and height, (D, U, N, 1 + 6K, M, Q).
-
-    First a constant. Then, for each sector and element, the factor of |Φ|² and the real and
-    imaginary parts of the factor of Φ. Larger groups are all in the constant.
-    """
-    direct = physics.array_response(channels.direct, heights[:, None]).movedim(1, -1)
-    on_side = physics.user_sector(system)[:, None] == torch.arange(2)
-    wired = on_side[..., None] & surface.wiring(system, 1)[..., 0, 0]  # (U, 2, K)
-    leaving = channels.ris_user[:, 0] * wired.any(1)[:, None]
-    blocks = (system.groups, system.group_size)
-    by_group = leaving.unflatten(-1, blocks).norm(dim=-1)
-    curvature = _curvature(channels, by_group.repeat_interleave(system.group_size, -1))
-    slack = (heights[-1] / max(1, len(heights) - 1)) ** 2 / 8 * curvature[..., None, None]
-    if not system.has_ris:
-        return (squared(direct) + slack)[:, :, :, None]
-
-    arriving = physics.array_response(channels.bs_ris, heights[:, None]).permute(0, 3, 2, 4, 1)
-    size = by_group[..., None, None] * arriving.unflatten(2, blocks).norm(dim=3)[:, None]
-    if system.group_size > 1:
-        return ((direct.abs() + size.sum(3)) ** 2 + slack)[:, :, :, None]
-    cross = leaving[..., None, None] * arriving[:, None] * direct.conj()[:, :, :, None]
-    terms = torch.stack([size * size.sum(3, keepdim=True), cross.real, cross.imag], dim=3)
-    terms = terms[:, :, :, :, None] * on_side[:, None, None, :, None, None, None]
-    return torch.cat([(squared(direct) + slack)[:, :, :, None], terms.flatten(3, 5)], dim=3)
+        children = _children(system, Nodes(*(part[taken] for part in nodes)), ways)
+        offsets = torch.linspace(0, 1, points, dtype=torch.float64)[:, None] * width
+        children = relaxation.relax(system, channels, limits, children, offsets, corners)
+        done = (children.bound <= target) | (depth + 1 == deepest)
+        settled = max(settled, float((children.bound * done).max()))
+        nodes.bound[taken] = 0
+        nodes = Nodes(*map(torch.cat, zip(nodes, children, strict=True)))
+        nodes = Nodes(*(part[nodes.bound > settled] for part in nodes))
+    return max([settled, *nodes.bound.tolist()]) * (1 + ROUNDING)
 
 
-def _largest_gain(terms: Tensor) -> Tensor:
-    """The most that summed terms (..., 1 + 6K, M, Q) give if each antenna has its own Φ."""
-    gain, rest = terms[..., 0, :, :], terms[..., 1:, :, :]
-    if rest.numel():
-        rest = rest.unflatten(-3, (6, -1))
-        quadratic = torch.maximum(rest[..., 0, :, :, :], rest[..., 1, :, :, :])
-        linear = rest[..., 2:, :, :, :].square().sum(-4).sqrt()
-        gain = gain + (quadratic + 2 * linear).sum(-3)
-    return gain.amax(-1).sum(-1)
+def upper_bound(
+    system: System, channels: xr.Dataset, gap: float | None = None, work: float | None = None
+) -> xr.DataArray:
+    """For each draw, an EE or sum rate that no feasible allocation can exceed on these channels.
 
-
-def _surplus(system: System, gain: Tensor, efficiency: Tensor) -> tuple[Tensor, Tensor]:
-    """φ(G) = max_p log₂(1 + pG) − EE·p/η on one subcarrier, and its slope in G."""
-    level = system.amplifier_efficiency / (efficiency * math.log(2))
-    power = (level - 1 / gain).clamp(0, system.max_power_w)
-    surplus = ((power * gain).log1p() - power / level) / math.log(2)
-    return surplus, power / ((1 + power * gain) * math.log(2))
-
-
-def _block_size(system: System) -> int:
-    size, width = 1, system.groups if system.has_ris else 1
-    while size < system.subcarriers and system.users ** (size + 1) * max(width, 4) <= ASSIGNMENTS:
-        size += 1
-    return size
-
-
-def _bound(system: System, channels: Channels, heights: Tensor) -> Tensor:
-    terms = _gain_terms(system, channels, heights)
-    ceiling = _largest_gain(terms)  # (D, U, N)
-    circuit_w = ceiling.new_full((len(ceiling),), system.static_power_w)
-    simple = water_fill(system, ceiling.amax(1), circuit_w)[1]
-    high, ceiling = simple.clamp(min=1e-100), ceiling.clamp(min=1e-100)
-
-    touch = torch.tensor(TANGENTS, dtype=high.dtype)[:, None, None] * ceiling[:, None]
-    slope = _surplus(system, touch, 0.9 * high[:, None, None, None])[1]  # (D, T, U, N)
-    blocks = []
-    for block in torch.arange(system.subcarriers).split(_block_size(system)):
-        users = torch.cartesian_prod(*[torch.arange(system.users)] * len(block)).view(
-            -1, len(block)
-        )
-        holds = (users[:, None] == torch.arange(system.users)[:, None]).flatten(1).to(high)
-        links = terms[:, :, block].flatten(1, 2)
-        weighted = [
-            _largest_gain(((holds * one[:, None]) @ links.flatten(2)).unflatten(2, links.shape[2:]))
-            for one in slope[..., block].flatten(2).unbind(1)
-        ]
-        blocks.append((block, holds, torch.stack(weighted, dim=1)))  # (D, T, assignment)
-
-    # φ rises with G, so between two knots it is at most its value at the upper one.
-    shares = torch.cat([torch.zeros(1), torch.linspace(0.02, 1, 300) ** 2]).to(high)
-    knots, low = shares * ceiling[..., None], torch.zeros_like(high)
-    lines = slope[..., None] * knots[:, None, ..., :-1]
-    for _ in range(14):
-        trial = (low + high) / 2
-        surplus = _surplus(system, knots[..., 1:], trial[:, None, None, None])[0]
-        offset = (surplus[:, None] - lines).amax(-1)
-        total = sum(
-            (weighted + offset[..., block].flatten(2) @ holds.mT).amin(1).amax(-1)
-            for block, holds, weighted in blocks
-        )
-        proven = total <= trial * circuit_w
-        low, high = torch.where(proven, low, trial), torch.where(proven, trial, high)
-    return torch.minimum(high, simple) * (1 + 1e-9)
-
-
-def upper_bound(system: System, channels: xr.Dataset) -> xr.DataArray:
-    """For each draw, an EE that no feasible allocation can exceed on these channels.
-
-    It holds under minimum rates and every impairment, which only lower the optimum, but takes no
-    account of them. SDMA can beat one user per subcarrier, so it is refused.
+    With a `gap` such as 0.01, it is refined until it is that near to what `solve` finds, and the
+    coordinate `gap` says how near it came. A draw stops after `work` relaxations, by default WORK
+    with a `gap` and QUICK_WORK without. Minimum rates and impairments, which only lower the
+    optimum, are left out, so the bound holds under them but may stay far.
     """
     arrays = datasets.channel_arrays(system, channels)
     pairing.require_truth(channels)
-    obstacle = closed_form_obstacle(system.model_copy(update={"min_rate": 0.0}))
-    if obstacle or system.objective != "energy_efficiency":
-        raise ValueError(f"upper_bound is not proven for {obstacle or system.objective}")
-    size = moves.grid_size(system, POINTS_PER_WAVELENGTH)
-    heights = torch.linspace(0, system.morphing_range_wavelengths, size, dtype=torch.float64)
-    links, assignments = system.users * system.subcarriers, system.users ** _block_size(system)
-    terms = (1 + 6 * system.groups * (system.has_ris)) * system.antennas * size
-    need = 24 * (terms * (links + assignments) + 2000 * links)
-    need += int(moves.grid_bytes(system, arrays, size, 0))
-    draws = datasets.draw_labels(channels)
-    parts = [
-        _bound(system, tensors.map(lambda values: values[:, None]), heights).numpy()
-        for chunk in chunks(len(draws), need)
-        for tensors in [datasets.channels_from_arrays(system, arrays, chunk)]
-    ]
-    bound = datasets.make_dataset(system, {"energy_efficiency": np.concatenate(parts)}, draw=draws)
-    return bound["energy_efficiency"].rename("upper_bound")
+    if obstacle := closed_form_obstacle(system.model_copy(update={"min_rate": 0.0})):
+        raise ValueError(f"upper_bound is not proven for {obstacle}")
+    for name, value in {"gap": gap, "work": work}.items():
+        number = isinstance(value, Real) and not isinstance(value, bool)
+        if value is not None and not (number and 0 < value < math.inf):
+            raise ValueError(f"{name} must be a finite number above 0, not {value!r}")
+    size = moves.grid_size(system, relaxation.POINTS_PER_WAVELENGTH)
+    require_memory(size * datasets.bytes_per_draw(system, arrays) * system.users, "one draw")
+
+    found = np.zeros(len(datasets.draw_labels(channels)))
+    if gap:
+        metrics = evaluate(system, channels, solve(system, channels))
+        found = metrics.objective.where(metrics.feasible, 0).values
+    bounds = np.empty_like(found)
+    for draw, target in enumerate(found * (1 + (gap or 0)) / (1 + 2 * ROUNDING)):
+        one = datasets.channels_from_arrays(system, arrays, slice(draw, draw + 1))
+        one = one.map(lambda values: values[0])
+        bounds[draw] = branch_and_bound(system, one, target, work or (WORK if gap else QUICK_WORK))
+    result = datasets.dataset_for(system, channels, {"objective": bounds})["objective"]
+    if gap:
+        result = result.assign_coords(gap=(result / found - 1).assign_attrs(units="1"))
+    return result.rename("upper_bound")
