@@ -15,6 +15,7 @@ from profiles import assert_unbroken, project, study
 import fim_lib as fim
 from fim_lib.store import scheduling
 
+LINK = dict(users_transmit=0, users_reflect=1, subcarriers=1, morphing_range_wavelengths=0, ris="none")
 MODULE = """
 import fim_lib as fim
 
@@ -127,7 +128,7 @@ def test_a_cluster_needs_no_copy_of_the_users_files(path, request):
         assert_true(remote, {"mine": mine.method}, mine.Cooled())
         where = remote.compute(lambda f: xr.Dataset({"pid": os.getpid()}), f=mine.method)
         assert where.pid != here
-        run = remote.run(system=mine.Cooled(cooling_w=50), seeds=[0])
+        run = remote.run(system=mine.Cooled(cooling_w=50, **LINK), seeds=[0])
     assert run.history.total_power.min() > 50 and run.system.cooling_w == 50
 
 
@@ -139,7 +140,7 @@ class Tariff(fim.System):
 def test_runs_and_checkpoints_follow_what_a_users_code_reads(path, monkeypatch, capsys):
     def least_power(tariff, **options):
         monkeypatch.setenv("TARIFF", str(tariff))
-        run = study(path, **options).run(system=Tariff(), seeds=[0])
+        run = study(path, **options).run(system=Tariff(**LINK), seeds=[0])
         assert run.history.optimum_total_power > tariff
         return run.history.total_power.min()
 
