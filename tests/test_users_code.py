@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from profiles import assert_unbroken, project, study
+from profiles import project, study
 
 import fim_lib as fim
 from fim_lib.store import scheduling
@@ -138,6 +138,8 @@ class Tariff(fim.System):
 
 
 def test_runs_and_checkpoints_follow_what_a_users_code_reads(path, monkeypatch, capsys):
+    monkeypatch.setattr("fim_lib.learning.runs.solve", fim.random_allocation)  # It is quicker.
+
     def least_power(tariff, **options):
         monkeypatch.setenv("TARIFF", str(tariff))
         run = study(path, **options).run(system=Tariff(**LINK), seeds=[0])
@@ -169,7 +171,8 @@ def test_a_users_parts_train_on_workers_as_they_do_in_train(path, monkeypatch, c
     for sign, workers in [("1", 2), ("1", 1), ("-1", 1)]:
         monkeypatch.setenv("SIGN", sign)
         run = study(path, workers=workers).run(agent="sac", channels=channels, **parts)
-        assert_unbroken(run)
+        plain = fim.train(run.system, seeds=[0, 1], device="cpu", **dict(run.training))
+        xr.testing.assert_allclose(run.dataset, plain.dataset, rtol=1e-4, atol=1e-6)
         weights.append(run.dataset.weights)
     notes = capsys.readouterr().err
     assert notes.count("Training") == 2 and "could not" not in notes
