@@ -73,7 +73,9 @@ class Trainer:
                     update = self._updates[number % training.actor_delay == 0]
                     losses = update(runs, rows, noise, nu[runs])
                     self.latest[runs, : losses.shape[1]] = losses
-                    diagnostics[runs] += self.latest[runs] / training.updates_per_episode
+                    diagnostics[runs].add_(
+                        self.latest[runs], alpha=1 / training.updates_per_episode
+                    )
         self._record(outcomes, diagnostics, nu)
         self.done += 1
 

@@ -17,6 +17,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fim_lib.learning.settings import Training
 
 TRACE_FROM, COMPILE_FROM = 500, 5000  # updates in a run, from which each repays its start-up
+COMPILER = {
+    "cpp_wrapper": True,  # No Python between the kernels.
+    "realize_reads_threshold": 0,  # Or Adam's two powers are computed anew for every weight.
+    "pattern_matcher": False,  # It would move each bias out of a fused loop and into BLAS.
+    "cpp.use_decompose_tanh": True,
+}
 _compiled: dict[str, Callable[..., Any]] = {}
 
 
@@ -109,10 +115,8 @@ def compile_trace(module: GraphModule, example: Sequence[Tensor]) -> Callable[..
     """A trace as machine code, kept under what it computes: an edited loss is compiled anew."""
     key = _identity(module)
     if key not in _compiled:
-        compiled = torch.compile(
-            module, fullgraph=True, dynamic=False, options={"cpp_wrapper": True}
-        )
         try:
+            compiled = torch.compile(module, fullgraph=True, dynamic=False, options=COMPILER)
             with torch.random.fork_rng([]):
                 compiled(*(tensor.clone() for tensor in example))
         except Exception as error:

@@ -25,6 +25,8 @@ class Dense(nn.Module):
         self.bias = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound))
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if len(self.bias) == 1:  # A sum can be compiled; a product is a call to BLAS.
+            return (inputs * self.weight[:, 0]).sum(-1, keepdim=True) + self.bias
         return inputs @ self.weight + self.bias
 
 

@@ -34,7 +34,7 @@ class Stack:
         rates: Sequence[float],
         device: torch.device,
     ) -> None:
-        self.seeds, self.device, each = seeds, device, []
+        self.seeds, self.device, self._own, each = seeds, device, bool(training.own), []
         with torch.random.fork_rng([]):
             for seed, rate in zip(seeds, rates, strict=True):
                 torch.default_generator.manual_seed(stream_seed(seed, 0))
@@ -81,6 +81,9 @@ class Stack:
     @contextmanager
     def seeded(self, runs: slice, *stream: int) -> Iterator[None]:
         """Make a user's `torch.randn` repeatable within, and leave it outside as it was."""
+        if not self._own:
+            yield
+            return
         cuda = [self.device.index or 0] if self.device.type == "cuda" else []
         generator = torch.cuda.default_generators[cuda[0]] if cuda else torch.default_generator
         with torch.random.fork_rng(cuda):

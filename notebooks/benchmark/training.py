@@ -1,15 +1,20 @@
 """Side-by-side timings of training and of `evaluate`. Each public function returns a small table.
 
-Every contender runs in a process of its own, pinned to one core unless the test is of two.
+Every contender runs in a process of its own, pinned to one core unless the test is of two, with an
+empty compiler cache. After their start-up they take turns at short stretches of training, so that
+the machine's drift meets all alike. A whole run is the start-up plus 8,000 episodes at the median
+stretch's rate.
 """
 
+import importlib
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,109 +22,144 @@ import numpy as np
 import pandas as pd
 
 ROOT = Path(__file__).parents[2]
-STEPS = 10  # per episode, each with one update
-SHAPES = {"hidden": (256, 256), "steps_per_episode": STEPS, "updates_per_episode": STEPS}
+EPISODES, STEPS = 8000, 10  # Table I's episodes, and our steps in each
+DEFAULT = {"hidden": 64, "updates_per_episode": 2}
+WIDE = {"hidden": 256, "updates_per_episode": STEPS}
+
+Contender = tuple[str, dict[str, Any]]  # a generator below, and its arguments
 
 
-def _ours(agent: str, updates: int, runs: int = 1, device: str = "cpu", **system: int) -> dict:
+def _ours(stretch: int, runs: int = 1, device: str = "cpu", system: Any = (), **settings: Any):
+    """Yields the episodes played, over all runs: after the start-up, and after each stretch."""
+    import torch
+
     import fim_lib as fim
-    from fim_lib.learning.runs import flushed_denormals, make_trainer
 
-    training = fim.Training(agent=agent, episodes=5 + updates // STEPS, scores=1, **SHAPES)
-    trainer = make_trainer(fim.System(**system), training, range(runs), [1e-4] * runs, device)
-    with flushed_denormals():
-        while not trainer.finished:
-            if trainer.done == 5:
-                start = time.time()
+    library = sys.modules[fim.train.__module__]
+    system, training = fim.System(**dict(system)), fim.Training(**settings)
+    trainer = library.make_trainer(system, training, range(runs), [1e-4] * runs, device)
+    library.optimum(system, training, range(runs))
+    torch.set_flush_denormal(True)
+    for count in [5, *[stretch] * 100]:
+        for _ in range(count):
+            assert not trainer.finished
             trainer.episode()
-    return {"start": start, "updates/s": runs * updates / (time.time() - start)}
+        yield runs * count
 
 
-def _peer(package: str, updates: int, device: str = "cpu") -> dict:
+def _peer(stretch: int, package: str, hidden: int, updates_per_episode: int, device: str = "cpu"):
     """The peer's SAC on our environment. Taking an episode's updates together is its fastest way."""
-    import importlib
-
     import gymnasium as gym
 
     import fim_lib  # noqa: F401  (registers the environment)
 
     agent = importlib.import_module(package).SAC(
-        "MlpPolicy", gym.make("fim_lib/FimNoma-v0", steps_per_episode=STEPS), learning_rate=1e-4,
-        buffer_size=updates + 100, learning_starts=STEPS, batch_size=32, tau=0.01, seed=0,
-        train_freq=STEPS, gradient_steps=STEPS, policy_kwargs={"net_arch": [256, 256]},
-        device=device,
-    ).learn(5 * STEPS)  # fmt: skip
-    start = time.time()
-    agent.learn(updates, reset_num_timesteps=False)
-    return {"start": start, "updates/s": updates / (time.time() - start)}
+        "MlpPolicy", gym.make("fim_lib/FimNoma-v0"), learning_rate=1e-4,
+        buffer_size=EPISODES * STEPS, learning_starts=STEPS, batch_size=32, tau=0.01, seed=0,
+        train_freq=STEPS, gradient_steps=updates_per_episode, device=device,
+        policy_kwargs={"net_arch": [hidden, hidden]},
+    )  # fmt: skip
+    for count in [5, *[stretch] * 100]:
+        agent.learn(count * STEPS, reset_num_timesteps=False)
+        yield count
 
 
-def _sweep(workers: int, episodes: int) -> dict:
+def _sweep(workers: int, episodes: int) -> Iterator[int]:
     import fim_lib as fim
 
-    with tempfile.TemporaryDirectory() as scratch:
-        study = fim.Study("smoke", output=scratch, workers=workers, device="cpu")
-        settings = dict(fim.Training(episodes=episodes))
-        curves = {rate: settings | {"actor_learning_rate": rate} for rate in (1e-4, 1e-5)}
-        start = time.time()
-        study.train(curves, seeds=range(3))
-    updates = 6 * episodes * settings["updates_per_episode"]
-    return {"start": start, "updates/s": updates / (time.time() - start)}
+    study = fim.Study("smoke", output=tempfile.mkdtemp(), workers=workers, device="cpu")
+    settings = dict(fim.Training(episodes=episodes))
+    curves = {rate: settings | {"actor_learning_rate": rate} for rate in (1e-4, 1e-5)}
+    yield 1
+    study.train(curves, seeds=range(3))
+    yield 6 * episodes
 
 
-def _measure(function: str, cores: int = 1, **settings: Any) -> dict[str, float]:
-    """Call one of the functions above in a new process, on the first `cores` cores."""
+def _race(contenders: dict[str, Contender], rounds: int = 5) -> pd.DataFrame:
+    """Each contender's start-up, imports aside, and its median time for one run's episode."""
     threads = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
-    command = [sys.executable, __file__, json.dumps([function, cores, settings])]
-    launched = time.time()
-    printed = subprocess.check_output(command, env=os.environ | threads | {"FIM_CLUSTER": ""})
-    result = json.loads(printed.splitlines()[-1])
-    result["start-up (s)"] = result.pop("start") - launched
-    return result
-
-
-def one_core(updates: int = 1000, rounds: int = 4) -> pd.DataFrame:
-    """The whole training loop at equal shapes. Contenders take turns; each keeps its best round."""
-    contenders = {
-        "our SAC": ("_ours", {"agent": "sac"}),
-        "our AIW-Meta-SAC": ("_ours", {"agent": "meta_sac"}),
-        "SB3 SAC": ("_peer", {"package": "stable_baselines3"}),
-        "SBX SAC": ("_peer", {"package": "sbx"}),
+    processes, times = {}, {name: [] for name in contenders}
+    with ExitStack() as stack:
+        for name, (function, settings) in contenders.items():
+            scratch, settings = stack.enter_context(tempfile.TemporaryDirectory()), dict(settings)
+            env = os.environ | threads | {"FIM_CLUSTER": "", "TMPDIR": scratch}
+            env |= {
+                "TORCHINDUCTOR_CACHE_DIR": scratch,
+                "PYTHONPATH": settings.pop("checkout", str(ROOT)),
+            }
+            if inherited := os.environ.get("PYTHONPATH"):
+                env["PYTHONPATH"] += os.pathsep + inherited
+            command = [sys.executable, __file__, json.dumps([function, settings])]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            processes[name] = stack.enter_context(subprocess.Popen(command, env=env, **pipes))
+        for process in processes.values():
+            process.stdout.readline()  # Its imports are done.
+        for _ in range(1 + rounds):
+            for name, process in processes.items():
+                print(file=process.stdin, flush=True)
+                times[name].append(json.loads(process.stdout.readline()))
+    rows = {
+        name: {"start-up (s)": first[0], "episode (ms)": np.median([1e3 * s / n for s, n in rest])}
+        for name, (first, *rest) in times.items()
     }
-    rows = [
-        {"agent": name} | _measure(function, updates=updates, **settings)
-        for _ in range(rounds)
-        for name, (function, settings) in contenders.items()
-    ]
-    table = pd.DataFrame(rows).sort_values("updates/s").groupby("agent").last().loc[[*contenders]]
-    for peer in ("SB3", "SBX"):
-        table[f"over {peer}"] = table["updates/s"] / table.at[f"{peer} SAC", "updates/s"]
+    return pd.DataFrame(rows).T.rename_axis("agent")
+
+
+def _against(ours: Contender, peer: Contender, name: str, checkout: str | None) -> pd.DataFrame:
+    """Whole runs. With two checkouts, the peer gets whichever environment is the faster."""
+    contenders = {"ours": ours, name: peer}
+    if checkout:
+        for label, (function, settings) in list(contenders.items()):
+            other = settings | {"checkout": str(Path(checkout).resolve())}
+            contenders[f"{label}, other checkout"] = function, other
+    table = _race(contenders)
+    peers, runs = table.index.str.startswith(name), ours[1].get("runs", 1)
+    shared_by = np.where(peers, 1, runs)
+    table["run (s)"] = table["start-up (s)"] / shared_by + EPISODES * table["episode (ms)"] / 1e3
+    table[f"over {name}"] = table["run (s)"][peers].min() / table["run (s)"]
+    table["without start-up"] = table["episode (ms)"][peers].min() / table["episode (ms)"]
     return table
 
 
+def ten_default_runs(checkout: str | None = None) -> pd.DataFrame:
+    """Ten stacked AIW-Meta-SAC runs against SB3's plain SAC at the same widths and update ratio.
+
+    `checkout` is the folder of another version of the project, to be timed beside this one.
+    """
+    peer = "_peer", {"stretch": 50, "package": "stable_baselines3", **DEFAULT}
+    return _against(("_ours", {"stretch": 50, "runs": 10}), peer, "SB3", checkout)
+
+
+def one_wide_run(checkout: str | None = None) -> pd.DataFrame:
+    """One SAC run with layers of 256 and an update for every step, against SBX's."""
+    peer = "_peer", {"stretch": 20, "package": "sbx", **WIDE}
+    return _against(("_ours", {"stretch": 20, "agent": "sac", **WIDE}), peer, "SBX", checkout)
+
+
 def two_cores(episodes: int = 4000) -> pd.DataFrame:
-    """Six runs through `Study.train`, with the workers' start-up and the files included."""
-    rows = {n: _measure("_sweep", cores=n, workers=n, episodes=episodes) for n in (1, 2)}
-    table = pd.DataFrame(rows).T.rename_axis("cores")[["updates/s"]]
-    return table.assign(**{"over one core": table["updates/s"] / table.at[1, "updates/s"]})
+    """Six runs through `Study.train`, with the workers' start-up, compiling and files included."""
+    table = _race({n: ("_sweep", {"workers": n, "episodes": episodes}) for n in (1, 2)}, rounds=1)
+    table = table[["episode (ms)"]].rename_axis("cores")
+    return table.assign(**{"over one core": table.iat[0, 0] / table["episode (ms)"]})
 
 
-def gpu(updates: int = 2000) -> pd.DataFrame:
-    """64 stacked runs against SB3's one, in total updates per second."""
-    shared = {"updates": updates, "device": "cuda"}
-    rows = {
-        "our SAC, 64 runs": _measure("_ours", agent="sac", runs=64, **shared),
-        "SB3 SAC": _measure("_peer", package="stable_baselines3", **shared),
+def gpu() -> pd.DataFrame:
+    """64 stacked SAC runs against SB3's one, with layers of 256, in total updates per second."""
+    shared = {"stretch": 40, "device": "cuda", **WIDE}
+    contenders = {
+        "our SAC, 64 runs": ("_ours", {"agent": "sac", "runs": 64, **shared}),
+        "SB3 SAC": ("_peer", {"package": "stable_baselines3", **shared}),
     }
-    table = pd.DataFrame(rows).T.rename_axis("agent")
+    table = _race(contenders)
+    table["updates/s"] = 1e3 * STEPS / table.pop("episode (ms)")
     return table.assign(**{"over SB3": table["updates/s"] / table.at["SB3 SAC", "updates/s"]})
 
 
-def large_system(updates: int = 300) -> pd.DataFrame:
-    """AIW-Meta-SAC at M = U = 8 and K = 64."""
+def large_system() -> pd.DataFrame:
+    """AIW-Meta-SAC at M = U = 8 and K = 64, with layers of 256 and an update for every step."""
     system = {"antennas_x": 4, "users_transmit": 4, "users_reflect": 4, "ris_elements": 64}
-    row = _measure("_ours", agent="meta_sac", updates=updates, **system)
-    return pd.DataFrame([row], pd.Index(["M=U=8, K=64"], name="system"))
+    settings = {"stretch": 5, "system": system, "replay_capacity": 10_000, **WIDE}
+    return _race({"M=U=8, K=64": ("_ours", settings)})
 
 
 def _vectorised_draw(system: Any, draw: dict[str, np.ndarray]) -> tuple[float, bool]:
@@ -190,9 +230,23 @@ def evaluation(draws: int = 10_000) -> pd.DataFrame:
     return table.assign(**{"time over evaluate's": table.seconds / seconds["evaluate"]})
 
 
+def _serve(function: str, settings: dict[str, Any]) -> None:
+    """Run a contender up to its next `yield` for each line of input, and print what that took.
+
+    On one core the clock is processor time, the compiler's included; otherwise it is the wall's.
+    """
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: settings.get("workers", 1)])
+    for package in ("fim_lib", settings.get("package", "torch")):
+        importlib.import_module(package)
+    wall = function == "_sweep" or settings.get("device") == "cuda"
+    clock = time.perf_counter if wall else lambda: time.process_time() + sum(os.times()[2:4])
+    answers, sys.stdout = sys.stdout, sys.stderr
+    contender = globals()[function](**settings)
+    print(file=answers, flush=True)
+    for _ in sys.stdin:
+        start, count = clock(), next(contender)
+        print(json.dumps([clock() - start, count]), file=answers, flush=True)
+
+
 if __name__ == "__main__":
-    name, cores, arguments = json.loads(sys.argv[1])
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-    outcome = globals()[name](**arguments)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(json.dumps(outcome | {"peak memory (GB)": peak}))
+    _serve(*json.loads(sys.argv[1]))
