@@ -15,7 +15,9 @@ from profiles import project, study
 import fim_lib as fim
 from fim_lib.store import scheduling
 
-LINK = dict(users_transmit=0, users_reflect=1, subcarriers=1, morphing_range_wavelengths=0, ris="none")
+LINK = dict(
+    users_transmit=0, users_reflect=1, subcarriers=1, morphing_range_wavelengths=0, ris="none"
+)
 MODULE = """
 import fim_lib as fim
 
@@ -135,6 +137,24 @@ def test_a_cluster_needs_no_copy_of_the_users_files(path, request):
 class Tariff(fim.System):
     def circuit_power(self, height):
         return super().circuit_power(height) + float(os.getenv("TARIFF"))
+
+
+def test_a_subclass_has_its_own_committed_results_which_are_sampled_too(path, monkeypatch, capsys):
+    def power(**options):
+        systems = {"plain": fim.System(), "own": Tariff()}
+        one = study(path, **options)
+        table = one.sweep(systems, {"random": fim.random_allocation})
+        return one, table.total_power.sel(case="own") - table.total_power.sel(case="plain")
+
+    with monkeypatch.context() as patch:
+        patch.setenv("TARIFF", "5")
+        patch.setenv("FIM_MODE", "reproduce")
+        power()[0].store.publish()
+    for tariff, note in [(5, "Reusing 2"), (7, "Resuming with 1")]:
+        monkeypatch.setenv("TARIFF", str(tariff))
+        capsys.readouterr()
+        np.testing.assert_allclose(power(output=path.parent / "clone")[1], tariff)
+        assert capsys.readouterr().err.startswith(note)
 
 
 def test_runs_and_checkpoints_follow_what_a_users_code_reads(path, monkeypatch, capsys):

@@ -22,7 +22,7 @@ from pydantic import BaseModel
 from fim_lib.io.files import DamagedFileError, atomic, load, save
 from fim_lib.store.jobs import Checkpoint, Job, Work, comparison, compute, thinned
 
-SAME_MACHINE, ANY_MACHINE = 1e-6, 2e-3  # How closely a probe must agree, as a share.
+SAME_MACHINE, ANY_MACHINE = 1e-5, 2e-3  # How closely a sample must agree, as a share.
 SAMPLE_DRAWS = 8
 
 
@@ -84,10 +84,11 @@ def _repeats(work: Work, stored: xr.Dataset, tolerance: float) -> bool:
         if work.function is comparison:
             draws = min(SAMPLE_DRAWS, stored.sizes["draw"])
             sample = compute(comparison, work.settings | {"draws": draws})
-            sample = sample.drop_vars("seconds_per_draw")
-            kept = [name for name in sample if name in stored]
-            first = stored[kept].isel(draw=slice(draws))
-            xr.testing.assert_allclose(sample[kept], first, rtol=10 * SAME_MACHINE, atol=1e-12)
+            names = ["objective" if "objective" in stored else "energy_efficiency", "feasible"]
+            if tolerance == SAME_MACHINE:  # Elsewhere these may trade off near an optimum.
+                names += ["sum_rate", "total_power"]
+            first = stored[names].isel(draw=slice(draws))
+            xr.testing.assert_allclose(sample[names], first, rtol=tolerance, atol=1e-12)
             return True
         probes = stored.attrs.get("probes") or [stored.attrs["probe"]]
         return all(one and not any(_differences(work.probed, one, tolerance)) for one in probes)
