@@ -10,8 +10,10 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import nbformat
 import numpy as np
 import pandas as pd
 import psutil
@@ -33,6 +35,9 @@ SMALL_CASES = {
     "SDMA, U=3, N=2": SMALL.replace(access="sdma"),
     "OMA, U=3, N=4": SMALL.replace(access="oma", subcarriers=4),
 }
+ALTERNATING = Path(__file__).parents[1] / "studies" / "8_alternating_optimisation.ipynb"
+POLICIES = {"unfolded": {"agent": "unfolded"}, "AIW-Meta-SAC": {}}
+QUALITY, TIMES = "mean share of best known (%)", ["ms per draw, batched", "ms for one draw"]
 LARGE = {
     "antennas_x": 4,
     "antennas_z": 4,
@@ -43,12 +48,16 @@ LARGE = {
 }
 
 
-def _timed(method: Method, system: fim.System, channels: xr.Dataset) -> tuple[np.ndarray, float]:
-    """Each draw's feasible EE, and the milliseconds per draw."""
+def _seconds(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """The result of a call, and its processor time on one thread."""
     with torch_threads(1):
         start = time.process_time()
-        allocation = method(system, channels)
-        seconds = time.process_time() - start
+        return function(*arguments), time.process_time() - start
+
+
+def _timed(method: Method, system: fim.System, channels: xr.Dataset) -> tuple[np.ndarray, float]:
+    """Each draw's feasible EE, and the milliseconds per draw."""
+    allocation, seconds = _seconds(method, system, channels)
     metrics = fim.evaluate(system, channels, allocation)
     value = metrics.energy_efficiency.where(metrics.feasible, 0).values
     return value, 1e3 * seconds / len(value)
@@ -87,28 +96,96 @@ def adam(
     return decide(system, channels, rule, starts)
 
 
-def against_adam(draws: int = 256, seed: int = 1) -> pd.DataFrame:
-    """`solve` and Adam at Table I size. The best known is the best of the table's rows."""
-    system = fim.System()
-    channels = fim.draw_channels(system, draws, seed)
-    fim.solve(system, channels.isel(draw=[0]))
+def cvxpy_method() -> Method:
+    """Alternating optimisation, from the cells of the notebook that defines it."""
+    names: dict[str, Any] = {}
+    for cell in nbformat.read(ALTERNATING, as_version=4).cells:
+        if "definition" in cell.metadata.get("tags", []):
+            exec(cell.source, names)
+    return names["alternating"]
+
+
+def _policies(system: fim.System, episodes: int) -> dict[str, Method]:
+    """The learned policies, each trained on fresh draws with one seed."""
+    train = partial(fim.train, system, protocol="fresh", episodes=episodes, progress=False)
+    with torch_threads(1):
+        return {name: train(**changes).policy(0) for name, changes in POLICIES.items()}
+
+
+def quality_and_time(draws: int = 128, alone: int = 5, episodes: int = 8000) -> pd.DataFrame:
+    """Every method on the same unseen draws of the default system: in one call, and one a call.
+
+    The best known is each draw's best of the table's rows.
+    """
+    system, alternating = fim.System(), cvxpy_method()
+    channels = fim.draw_channels(system, draws, seed=1)
     methods: dict[str, Method] = {
-        "solve": fim.solve,
-        "Adam, 32 starts": adam,
-        "solve, effort 16": partial(fim.solve, effort=16),
+        **{f"solve, effort {e}": partial(fim.solve, effort=e) for e in (0.03, 0.1, 0.24, 1, 9)},
+        **{f"CVXPY, best of {n}": partial(alternating, starts=n) for n in (1, 4, 16)},
+        **{f"Adam, best of {n}": partial(adam, starts=n) for n in (4, 32)},
+        **_policies(system, episodes),
+    }
+    singles = [channels.isel(draw=[index]) for index in range(min(alone, draws))]
+    one = {
+        name: np.median([_timed(method, system, single)[1] for single in singles])
+        for name, method in methods.items()
     }
     results = {name: _timed(method, system, channels) for name, method in methods.items()}
     best = np.max([value for value, _ in results.values()], axis=0)
     rows = {
         name: {
-            "mean share of best known (%)": 100 * (value / best).mean(),
+            QUALITY: 100 * (value / best).mean(),
             "worst draw (%)": 100 * (value / best).min(),
-            "ms per draw": milliseconds,
-            "time over solve's": milliseconds / results["solve"][1],
+            TIMES[0]: milliseconds,
+            TIMES[1]: one[name],
         }
         for name, (value, milliseconds) in results.items()
     }
     return pd.DataFrame(rows).T.rename_axis("method")
+
+
+def over_cvxpy(table: pd.DataFrame) -> pd.DataFrame:
+    """For each CVXPY row of `quality_and_time`, the quickest `solve` that is at least as good."""
+    ours, rows = table.filter(like="solve", axis=0), {}
+    for name, theirs in table.filter(like="CVXPY", axis=0).iterrows():
+        good = ours[ours[QUALITY] >= theirs[QUALITY]]
+        if len(good):
+            match = good[TIMES[0]].idxmin()
+            rows[f"{name}, against {match}"] = theirs[TIMES] / ours.loc[match, TIMES]
+        else:
+            rows[f"{name}, which no effort matches"] = theirs[TIMES] * np.nan
+    ratios = pd.DataFrame(rows).T.rename_axis("methods")
+    return ratios.set_axis(["speed-up, batched", "speed-up, one draw"], axis=1)
+
+
+def plot_quality(table: pd.DataFrame) -> Any:
+    """What each method of `quality_and_time` loses, against its time."""
+    figure, panels = fim.plotting.panels(2, sharey=True)
+    families = table.groupby(lambda name: name.split(",")[0], sort=False)
+    for axes, column in zip(panels, TIMES, strict=True):
+        for name, look in fim.plotting.looks(list(families.groups)).items():
+            rows = families.get_group(name)
+            axes.semilogx(rows[column], 100 - rows[QUALITY], label=name, **look)
+        axes.set_yscale("symlog", linthresh=0.01)
+        axes.set(xlabel=f"Time ({column})", ylabel="EE below the best known (%)", ylim=(0, 100))
+    fim.plotting.shared_legend(figure)
+    return figure
+
+
+def one_draw(draws: int = 9) -> pd.DataFrame:
+    """The general solver and the bounds, one draw a call. A `gap` includes the call to `solve`."""
+    default = fim.System()
+    cases = {
+        "solve, SDMA": partial(fim.solve, default.replace(access="sdma")),
+        "solve, min_rate=1": partial(fim.solve, default.replace(min_rate=1)),
+        "upper_bound": partial(fim.upper_bound, default),
+        "upper_bound, gap=0.01": partial(fim.upper_bound, default, gap=0.01),
+    }
+    channels, rows = fim.draw_channels(default, draws, seed=1), {}
+    for name, call in cases.items():
+        seconds = [_seconds(call, channels.isel(draw=[index]))[1] for index in range(draws)]
+        rows[name] = {"median (s)": np.median(seconds), "longest (s)": max(seconds)}
+    return pd.DataFrame(rows).T.rename_axis("call")
 
 
 def _slsqp(
@@ -195,55 +272,6 @@ def enumerate_slsqp(system: fim.System, channels: xr.Dataset, starts: int = 3) -
     return fim.allocation_dataset(system, channels, map(best, range(channels.sizes["draw"])))
 
 
-def against_slsqp(draws: int = 6, batch: int = 256, seed: int = 1) -> pd.DataFrame:
-    """`solve` against `enumerate_slsqp` at M = K = 2 and a minimum rate of 2 bit/s/Hz.
-
-    `solve` takes a `batch` of draws in one call, and then one alone; SLSQP takes the first `draws`.
-    """
-    rows = {}
-    for name, system in SMALL_CASES.items():
-        channels = fim.draw_channels(system, max(draws, batch), seed)
-        theirs, slow = _timed(enumerate_slsqp, system, channels.isel(draw=slice(draws)))
-        ours, fast = _timed(fim.solve, system, channels)
-        ours, alone = ours[:draws], _timed(fim.solve, system, channels.isel(draw=[0]))[1]
-        rows[name] = {
-            "mean share of SLSQP (%)": 100 * (ours / theirs).mean(),
-            "worst draw (%)": 100 * (ours / theirs).min(),
-            "solve, ms per draw": fast,
-            "SLSQP, ms per draw": slow,
-            "speed-up": slow / fast,
-            "solve, ms for one draw": alone,
-        }
-    return pd.DataFrame(rows).T.rename_axis("case")
-
-
-def unfolded(draws: int = 1000, alone: int = 20, episodes: int = 8000) -> pd.DataFrame:
-    """The unfolded policy and `solve` at several efforts: on unseen draws, and one draw a call."""
-    system = fim.System()
-    channels = fim.draw_channels(system, draws, seed=1)
-    with torch_threads(1):
-        start = time.process_time()
-        run = fim.train(system, agent="unfolded", episodes=episodes, progress=False)
-        training = {"unfolded": time.process_time() - start}
-    methods: dict[str, Method] = {"solve": fim.solve, "unfolded": run.policy(0)}
-    methods |= {f"solve, effort {e}": partial(fim.solve, effort=e) for e in (0.03, 0.1)}
-    singles = [channels.isel(draw=[index]) for index in range(min(alone, draws))]
-    rows = {}
-    for name, method in methods.items():
-        value, milliseconds = _timed(method, system, channels)
-        rows[name] = {
-            "share of solve (%)": value.mean(),
-            "feasible (%)": 100 * (value > 0).mean(),
-            "ms per draw, batched": milliseconds,
-            "ms for one draw": np.median([_timed(method, system, one)[1] for one in singles]),
-            "training (s)": training.get(name, 0),
-        }
-    table = pd.DataFrame(rows).T.rename_axis("method")
-    table["share of solve (%)"] *= 100 / rows["solve"]["share of solve (%)"]
-    table["speed-up on one draw"] = rows["solve"]["ms for one draw"] / table["ms for one draw"]
-    return table
-
-
 def _wall_times(draws: int, **settings: int) -> dict[str, float]:
     system, times = fim.System(**settings), {}
 
@@ -258,7 +286,7 @@ def _wall_times(draws: int, **settings: int) -> dict[str, float]:
     return times | {"feasible (%)": 100 * float(metrics.feasible.mean())}
 
 
-def scale(small_draws: int = 100_000, large_draws: int = 200) -> pd.DataFrame:
+def scale(small_draws: int = 10_000, large_draws: int = 40) -> pd.DataFrame:
     """Wall time and peak resident memory, each case in a process of its own."""
     cases = {
         f"{small_draws:,} draws, Table I": {"draws": small_draws},
