@@ -51,7 +51,7 @@ bench: $(READY)  ## About 15 minutes, on an otherwise idle machine
 
 lab: $(READY)  ## JupyterLab on localhost, with its token on; in a container one is often root
 	$(PYTHON) -m jupyterlab --ip=127.0.0.1 --allow-root \
-		--LabApp.default_url=/lab/tree/notebooks/explore
+		--LabApp.default_url=/lab/tree/notebooks/00_start_here.ipynb
 
 .venv/.installed: pyproject.toml constraints.txt
 	python3 -m venv .venv

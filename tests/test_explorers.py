@@ -1,178 +1,198 @@
-"""The explorers in JupyterLab, driven by a real browser."""
+"""What the explorers compute. test_explorers_in_browser.py covers what only a browser shows."""
 
-import json
-import os
 import re
-import secrets
-import shutil
-import subprocess
-import sys
-import time
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import nbformat
 import numpy as np
 import pytest
 import reference
-import torch
-from playwright.sync_api import expect, sync_playwright
+import xarray as xr
+from explorers import curves
+from explorers.morphing import Morphing
+from explorers.runs import Runs, distinct_looks
+from explorers.splitting import Splitting
 
 import fim_lib as fim
-from fim_lib.solvers.closed_form import closed_form
+from fim_lib.report.weight_experiment import compare_weights
 
-NOTEBOOK = Path(__file__).parents[1] / "notebooks/explore/explorers.ipynb"
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
-PATIENCE_S = 180
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH, to drive JupyterLab")
+ROOT = Path(__file__).parents[1]
 
 
-@pytest.fixture(scope="module")
-def output(tmp_path_factory):
-    return tmp_path_factory.mktemp("output")
+def numbers(view):
+    return {k.rstrip(":"): float(x) for k, _, x in (text.rpartition(" ") for text in view.numbers)}
 
 
-@pytest.fixture(scope="module")
-def histories(output):
-    curves = {"default": {}, "ddpg": {"agent": "ddpg"}}
-    return fim.Study("smoke", output=output, workers=1).train(curves)
+def water_filled(system, rows):
+    """The EE of serving each subcarrier's strongest user, by a scan over the water level."""
+    gain = (abs(rows) ** 2).sum(-1).max(0) / system.noise_power_w
+    power = np.clip(np.geomspace(1e-4, 20, 20_000)[:, None] - 1 / gain, 0, system.max_power_w)
+    total = system.static_power_w + power.sum(-1) / system.amplifier_efficiency
+    return (np.log2(1 + power * gain).sum(-1) / total).max()
 
 
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory, output, histories):
-    """The address of a private JupyterLab on loopback that holds a copy of the notebook."""
-    home, token = tmp_path_factory.mktemp("lab"), secrets.token_hex()
-    notebook = nbformat.read(NOTEBOOK, 4)
-    for cell in notebook.cells:
-        if "parameters" in cell.metadata.get("tags", []):
-            cell.source += '\nprofile = "smoke"'
-        if cell.cell_type == "code":
-            cell.outputs = []
-    nbformat.write(notebook, home / NOTEBOOK.name)
-    settings = home / "config/lab/user-settings/@jupyterlab/notebook-extension"
-    settings.mkdir(parents=True)
-    (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')
-    private = {
-        f"JUPYTER_{name.upper()}_DIR": str(home / name) for name in ("config", "data", "runtime")
-    }
-    env = os.environ | private | {"JUPYTER_TOKEN": token, "FIM_OUTPUT": str(output)}
-    options = [
-        "--no-browser",
-        "--allow-root",
-        "--ip=127.0.0.1",
-        "--LabApp.expose_app_in_browser=True",
-        "--LabApp.news_url=None",
-        "--LabApp.extension_manager=readonly",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-    ]
-    with (home / "log.txt").open("w") as log:
-        command = [sys.executable, "-m", "jupyterlab", *options]
-        server = subprocess.Popen(command, cwd=home, env=env, stdout=log, stderr=log)
-    try:
-        deadline = time.monotonic() + PATIENCE_S
-        while "is running at" not in (home / "log.txt").read_text():
-            assert server.poll() is None and time.monotonic() < deadline, f"see {home}/log.txt"
-            time.sleep(0.2)
-        url = json.loads(next(home.glob("runtime/jpserver-*.json")).read_text())["url"]
-        yield f"{url}lab/tree/{NOTEBOOK.name}?token={token}"
-    finally:
-        server.terminate()
-        server.wait(PATIENCE_S)
+def first_draw(system):
+    channels = fim.draw_channels(system, 1)
+    arrays = {name: array.values[0] for name, array in channels.items()}
+    return arrays, fim.solve(system, channels).isel(draw=0)
 
 
-@pytest.fixture(scope="module")
-def page(lab, output):
-    stored = {path: path.stat().st_mtime_ns for path in output.rglob("*")}
-    expect.set_options(timeout=1000 * PATIENCE_S)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        page = browser.new_page(viewport={"width": 1400, "height": 900})
-        page.set_default_timeout(1000 * PATIENCE_S)
-        page.goto(lab)
-        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
-        page.wait_for_function(
-            f"{kernel}?.connectionStatus == 'connected' && {kernel}.status == 'idle'"
-        )
-        page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
-        yield page
-        browser.close()
-    assert {path: path.stat().st_mtime_ns for path in output.rglob("*")} == stored
+def test_a_shape_by_hand_scores_as_the_equations_say():
+    explorer, system, height = Morphing("smoke"), fim.System(), np.array([0, 0.4, 0, 0])
+    explorer.heights[1].value = 0.4
+    options = [first_draw(one) for one in (system, system.replace(morphing_range_wavelengths=0))]
+    rows = [reference.rows(system, x, height, best.scattering.values) for x, best in options]
+    expected = max(water_filled(system, one) for one in rows)
+    assert numbers(explorer.update(None))["yours"] == pytest.approx(expected, abs=1e-3)
 
 
-def after(box, action):
-    """The numbers in an explorer's readout, once `action` has changed them and the picture."""
-    readout, picture = box.locator(".widget-html-content"), box.locator("img")
-    expect(readout).to_contain_text("drawn in")
-    text, source = readout.inner_text().partition(" · drawn")[0], picture.get_attribute("src")
-    action()
-    expect(readout).not_to_contain_text(f"{text} · drawn")
-    expect(picture).not_to_have_attribute("src", source)
-    return {name: float(x) for name, x in re.findall(r"(\w+) (\d+\.\d+)", readout.inner_text())}
+def test_a_surface_by_hand_scores_as_the_equations_say():
+    explorer, system = Splitting("smoke"), fim.System()
+    explorer.splits[2].value, explorer.phases[1].value, explorer.phases[6].value = 0.9, 90, -90
+    half = 0.5**0.5
+    entries = np.array([[half, 1j * half, 0.1**0.5, half], [half, half, -1j * 0.9**0.5, half]])
+    arrays, best = first_draw(system)
+    rows = reference.rows(system, arrays, best.height.values, entries[..., None, None])
+    view = explorer.update(None)
+    assert numbers(view)["yours"] == pytest.approx(water_filled(system, rows), abs=1e-3)
+    assert not view.problems and "(3g)" in view.note
 
 
-def slide(box, label, share):
-    """Click a slider's track at a share of its length, and return the value that it then shows."""
-    control = box.locator(".widget-slider", has_text=label)
-    track = control.locator(".noUi-base")
-    position = {"x": track.bounding_box()["width"] * share, "y": 2}
-    numbers = after(box, lambda: track.click(position=position))
-    return float(control.locator(".widget-readout").inner_text()), numbers
+def test_optimise_keeps_a_shape_that_beats_the_solver(monkeypatch):
+    """The solver here stays flat unless it is given a start, and then hurries."""
+    system, solve = fim.System(antennas_x=3, antennas_z=3), fim.solve
+    thorough = first_draw(system)[1].height.values
+
+    def weak(system, channels, start=None):
+        flat = system.replace(morphing_range_wavelengths=0)
+        return solve(flat, channels) if start is None else solve(system, channels, 1e-3, start)
+
+    monkeypatch.setattr(fim, "solve", weak)
+    explorer = Morphing("smoke")
+    explorer.array.value = (3, 3)
+    for slider, value in zip(explorer.heights, thorough, strict=False):
+        slider.value = value
+    before = numbers(explorer.update(None))
+    assert before["yours"] > before["best found"]
+    after = numbers(explorer.update(explorer.optimise))
+    assert after["yours"] == after["best found"] >= before["yours"]
 
 
-def efficiency_at(system, draw, height):
-    """The closed form at `height`, shown to two decimals, with the better of the two known Φ."""
-    channels = fim.draw_channels(system, draw + 1).isel(draw=[draw])
-    arrays, values = {name: array.values[0] for name, array in channels.items()}, []
-    for solved in (system, system.replace(morphing_range_wavelengths=0)):
-        blocks = fim.solve(solved, channels).scattering.values[0]
-        rows = reference.rows(system, arrays, height, blocks) / system.noise_power_w**0.5
-        allocation = closed_form(system, *(torch.tensor(x[None]) for x in (rows, height, blocks)))
-        allocation = fim.allocation_dataset(system, channels, allocation)
-        values.append(fim.evaluate(system, channels, allocation).energy_efficiency.item())
-    return pytest.approx(max(values), rel=1e-3)
+@pytest.mark.parametrize("kind", [Morphing, Splitting])
+@pytest.mark.parametrize(
+    "system",
+    [
+        "{ris: none, antennas_x: 1, antennas_z: 1, users_transmit: 0, morphing_range_wavelengths: 0}",
+        "{ris: split, ris_elements: 3, antennas_x: 5, antennas_z: 4, access: oma, min_rate: 1}",
+        "{ris: reflect, group_size: 2, objective: sum_rate, estimation_error: 0.1}",
+    ],
+)
+def test_other_systems_can_be_explored(kind, system, tmp_path):
+    (profile := tmp_path / "other.yaml").write_text(f"system: {system}")
+    explorer = kind(str(profile))
+    view = explorer.update(explorer.optimise)
+    assert numbers(view)["yours"] == pytest.approx(numbers(view)["best found"], abs=2e-3)
+    assert not view.problems
 
 
-def efficiency(system, draw=0):
-    channels = fim.draw_channels(system, draw + 1).isel(draw=[draw])
-    value = fim.evaluate(system, channels, fim.solve(system, channels)).energy_efficiency.item()
-    return pytest.approx(value, abs=2e-3)
+def test_a_failed_redraw_shows_its_cause_and_no_numbers(monkeypatch):
+    explorer = Morphing("smoke")
+    with monkeypatch.context() as patch:
+        patch.setattr(fim, "solve", MagicMock(side_effect=MemoryError("<too> large")))
+        explorer.draw.value = 1
+    assert "MemoryError: &lt;too&gt; large" in explorer.picture.value
+    assert "yours" not in explorer.picture.value
+    explorer.draw.value = 2
+    assert "channel draw 2," in explorer.picture.value
 
 
-def test_morphing_follows_its_sliders_and_optimises(page):
-    box, system = page.locator(".explorer-morphing"), fim.System()
-    draw, flat = slide(box, "Draw", 0.3)
-    rigid = efficiency(system.replace(morphing_range_wavelengths=0), int(draw))
-    assert flat["yours"] == rigid and flat["rigid"] == rigid
-    height, bent = slide(box, "Height 1 (λ)", 0.4)
-    assert bent["yours"] != rigid
-    assert bent["yours"] == efficiency_at(system, int(draw), np.array([0, height, 0, 0]))
-    best = after(box, box.get_by_role("button", name="Optimise").click)
-    assert best["yours"] == best["optimum"] == efficiency(system, int(draw))
-    large = after(box, lambda: box.get_by_label("Array").select_option(label="8 × 8"))
-    assert large["yours"] == efficiency(system.replace(antennas_x=8, antennas_z=8), int(draw))
+def test_a_panel_keeps_nothing_of_earlier_redraws():
+    explorer = Splitting("smoke")
+    first = explorer.picture.value
+    for control, value in [(explorer.kind, "reflect"), (explorer.blockage, 0), (explorer.draw, 5)]:
+        before, control.value = control.value, value
+        assert explorer.picture.value != first
+        control.value = before
+    assert explorer.picture.value == first
 
 
-def test_splitting_follows_its_sliders_and_optimises(page):
-    box = page.locator(".explorer-splitting")
-    optimise = box.get_by_role("button", name="Optimise").click
-    blockage, start = slide(box, "Blockage", 0.7)
-    system = fim.System(blockage_db=blockage)
-    assert start["yours"] < start["optimum"] == efficiency(system)
-    assert slide(box, "Split 2", 0.9)[1]["yours"] != start["yours"]
-    slide(box, "Gain", 0.8)
-    expect(box).to_contain_text("(3g) FAILS")
-    assert after(box, optimise)["yours"] == efficiency(system)
-    expect(box).to_contain_text("(3g) holds")
-    after(box, lambda: box.get_by_label("RIS").select_option(label="none"))
-    expect(box.locator(".widget-html-content")).to_contain_text("holds")
-    after(box, lambda: box.get_by_label("RIS").select_option(label="half and half"))
-    assert after(box, optimise)["yours"] == efficiency(system.replace(ris="split"))
+def test_runs_has_the_names_settings_and_seeds_of_the_figures(monkeypatch):
+    """Each notebook is run as far as its calls of `Study.train`, which are only recorded."""
+
+    def spelt_out(study, changes):
+        changes = dict(changes)
+        return changes.pop("system", study.system), study.training.replace(**changes), study.seeds
+
+    def train(study, each, **_):
+        calls.append({name: spelt_out(study, changes) for name, changes in each.items()})
+        raise curves.NotStoredError
+
+    calls = []
+    monkeypatch.setattr(fim.Study, "train", train)
+    monkeypatch.setattr(fim.Study, "sweep", MagicMock())
+    paths = [*ROOT.glob("notebooks/paper/figure_[3-6]*"), *ROOT.glob("notebooks/ablations/[134]*")]
+    for path in paths:
+        names = {}
+        cells = [c for c in nbformat.read(path, 4).cells if c.cell_type == "code"]
+        for cell in cells:
+            if cell in cells[:2] or "study.train(" in cell.source:
+                with suppress(curves.NotStoredError):
+                    exec(cell.source, names)
+    paper, ablation = fim.Study("paper"), fim.Study("paper", ablation=True)
+    for study, figures in [(paper, curves.paper_figures), (ablation, curves.ablation_figures)]:
+        for figure, each in figures(study).items():
+            listed = {name: spelt_out(study, changes) for name, changes in each.items()}
+            same = [call for call in calls if list(call.values()) == list(listed.values())]
+            assert any(list(c) == list(listed) or isinstance(next(iter(c)), tuple) for c in same), (
+                figure
+            )
 
 
-def test_runs_shows_the_stored_curves(page, histories):
-    box = page.locator(".explorer-runs")
-    after(box, lambda: box.get_by_label("Runs").select_option(index=[0, 1]))
-    after(box, lambda: box.get_by_label("Metric").select_option(label="Total power (W)"))
-    default, ddpg = histories.total_power.isel(episode=-1).mean("seed").values
-    expect(box).to_contain_text(f"default (local): {default:.3g} over 2 seed")
-    expect(box).to_contain_text(f"agent=ddpg (local): {ddpg:.3g} over 2 seed")
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    monkeypatch.setenv("FIM_OUTPUT", str(tmp_path))
+    return fim.Study("smoke", ablation=True, workers=1)
+
+
+def test_the_tuning_seed_stays_out_of_the_weights_curves(study):
+    history, _ = compare_weights(study)
+    explorer = Runs("smoke")
+    for setting in ("default", "binding"):
+        shown = explorer.figures[f"Weights: {setting} setting"]
+        assert list(shown) == ["AIW", "uniform", "tuned"]
+        for name, curve in shown.items():
+            assert curve.seed.values.tolist() == list(study.seeds)
+            xr.testing.assert_equal(
+                curve.reward, history.reward.sel(setting=setting, weights=name, drop=True)
+            )
+
+
+def test_own_runs_are_listed_whole_or_with_the_reason_why_not(study, tmp_path):
+    assert "No run is stored" in Runs("smoke").picture.value
+    small = {"episodes": 2, "steps_per_episode": 2, "hidden": 8, "scores": 1}
+    run = fim.train(fim.System(), actor_learning_rate=[0.1, 0.01], **small)
+    files = [tmp_path / "a/_$x$.nc", tmp_path / "b/_$x$.nc", tmp_path / "channels.nc"]
+    for path, saved in zip(files, [run, run, fim.draw_channels(fim.System())], strict=True):
+        fim.save(saved, path)
+    study.train({"SAC": {"agent": "sac"}})
+    own = {"SAC": {"agent": "sac"}, "DDPG": {"agent": "ddpg"}}
+    explorer = Runs("smoke", [*files, tmp_path / "absent.nc"], own)
+    explorer.figure.value = "Your own runs"
+    view = explorer.update(None)
+    rates = [f"{path}, actor learning rate {rate}" for path in files[:2] for rate in (0.1, 0.01)]
+    assert list(numbers(view)) == [f"{name} (yours)" for name in ["SAC", *rates]]
+    assert len(view.panels[0].axes[0].get_legend().get_texts()) == 6  # with "best found"
+    causes = ["DDPG is not stored", "channels.nc holds no training run", "absent.nc"]
+    assert all(cause in text for cause, text in zip(causes, view.problems, strict=True))
+
+
+def test_no_two_curves_share_a_look():
+    looks = distinct_looks(["AIW-Meta-SAC", "STAR", "solver", *map(str, range(40))])
+    assert len({(look["color"], look["linestyle"]) for look in looks.values()}) == 43
+
+
+def test_make_lab_opens_the_first_notebook():
+    (opened,) = re.findall(r"default_url=/lab/tree/(\S+)", (ROOT / "Makefile").read_text())
+    assert ROOT / opened == min(ROOT.glob("notebooks/*.ipynb"))

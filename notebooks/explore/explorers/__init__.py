@@ -1,0 +1,1 @@
+"""The code behind the explorer notebooks: one module each, and the `display` that they share."""
