@@ -18,3 +18,7 @@ notebooks:
   4_access: {rates: [0], loads: [10]}
   5_hardware: {sizes: [1, 2], most_cases: 2}
   unfolded: {most_cases: 2}
+  1_rate_splitting: {angles_deg: [20]}
+  2_active_ris: {max_gains_db: [30]}
+  3_secrecy: {budgets_dbm: [20]}
+  4_meta_td3: {blocklengths: [64]}
