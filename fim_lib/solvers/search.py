@@ -17,7 +17,7 @@ from fim_lib.solvers.closed_form import closed_form, water_fill
 
 # How many starts take each iteration: first from random surfaces, then from changes to the best one.
 EXPLORE = (46, 46, 24, 14, 8, 4, 2)
-EXCHANGE = (9, 7, 4, 2, 1, 1, 1, 1, 1)
+EXCHANGE = (9, 7, 4, 2, 1, 1)
 POLISH_POINTS_PER_WAVELENGTH = 16
 POLISH_TOLERANCE = 1e-5
 TIE = 1e-11  # Values this close are equal, so that rounding decides nothing.
