@@ -63,7 +63,8 @@ def test_the_meta_gradient_matches_finite_differences(name):
         return agent.update_actor(*batches)[1].item()
 
     meta_loss(0)
-    gradient = agent.meta_adam.mean / 0.1  # After one step, Adam's mean is a tenth of it.
+    # After one step, Adam's mean is a tenth of the gradient.
+    gradient = 10 * torch.nn.utils.parameters_to_vector(agent.meta_adam.means)
     for step in 1e-7 * torch.randn(3, len(gradient), dtype=torch.float64):
         difference = (meta_loss(step) - meta_loss(-step)) / 2
         assert float(gradient @ step) == pytest.approx(difference, rel=1e-4, abs=0)

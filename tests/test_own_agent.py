@@ -71,7 +71,7 @@ def td3_critic_loss(agent, batch):
     """The smaller of the twin targets, at the target actor's action plus clipped noise."""
     with torch.no_grad():
         action = agent.target_actor(batch.next_observation).action
-        smoothed = (action + (0.2 * torch.randn_like(action)).clamp(-0.5, 0.5)).clamp(-1, 1)
+        smoothed = (action + (0.2 * batch.noise).clamp(-0.5, 0.5)).clamp(-1, 1)
         value = agent.target_critics(batch.next_observation, smoothed).amin(0)
         target = losses.td_target(agent, batch.reward, value)
     return (agent.critics(batch.observation, batch.action) - target).square().mean()
@@ -91,8 +91,9 @@ META_TD3 |= {"critic_loss": td3_critic_loss, "actor_loss": td3_actor_loss}
 def test_meta_td3_has_twin_critics_and_a_delayed_actor():
     one = trainer(fim.Training(**META_TD3 | TINY), [0], system=SMALL)
     history, state = finish(one), one.state()
-    assert state["critic_adam.steps"] == 12 and history.meta_loss.any()
+    assert state["critic_adam.steps"] == 12 and history.gradient_ratio.all()
     assert state["actor_adam.steps"] == state["meta_adam.steps"] == 6
+    assert state["meta_adam.means.0"].any()
     assert not state["critics.0.bias"].equal(state["critics.1.bias"])
 
 

@@ -190,14 +190,13 @@ def test_a_checkpoint_changes_no_bit(execution):
         return fim.losses.critic_loss(agent, batch._replace(reward=torch.randn_like(batch.reward)))
 
     own = {"agent": "ddpg", "critic_loss": noisy, "execution": execution, "replay_capacity": 6}
-    whole, resumed = (trainer(fim.Training(**TINY | own), seeds) for seeds in ([0, 1], [1]))
+    whole, resumed = (trainer(fim.Training(**TINY | own)) for _ in range(2))
     for _ in range(3):
         whole.episode()
     resumed.done = whole.done
     for name, tensor in resumed.state().items():
-        tensor.copy_(whole.state()[name].narrow(int(name in ("log", "scores")), 1, 1))
-    whole.episode(), resumed.episode()
-    xr.testing.assert_equal(whole.results().weights[1:], resumed.results().weights)
+        tensor.copy_(whole.state()[name])
+    xr.testing.assert_equal(finish(whole), finish(resumed))
 
 
 @pytest.mark.parametrize(
@@ -242,8 +241,8 @@ def test_a_gpu_takes_the_steps_that_a_cpu_takes_from_the_same_numbers(agent):
     training = fim.Training(agent=agent, **TINY | {"episodes": 8})
     cpu, gpu = trainer(training), trainer(training, device="cuda")
     numbers = trainer(training).stack
-    gpu.stack.reseed = numbers.reseed
-    gpu.stack.random = lambda *shape, **kind: numbers.random(*shape, **kind).cuda()
+    gpu.stack.seeded = numbers.seeded
+    gpu.stack._draw = lambda *how: numbers._draw(*how).cuda()
     xr.testing.assert_allclose(finish(cpu), finish(gpu), rtol=5e-3, atol=5e-4)
 
 

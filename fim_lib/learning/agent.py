@@ -30,32 +30,28 @@ def gradient(loss: Tensor, weights: Weights, create_graph: bool = False) -> Sequ
     return torch.autograd.grad(loss, wanted, create_graph=create_graph, materialize_grads=True)
 
 
-def flat(tensors: Iterable[Tensor]) -> Tensor:
-    """Tensors end to end."""
-    return torch.cat([tensor.flatten() for tensor in tensors])
-
-
 class Adam(nn.Module):
     """torch's Adam with its state in buffers, so that it is stacked and saved like a network."""
 
     def __init__(self, weights: Weights, rate: float, beta2: float = 0.999) -> None:
         super().__init__()
-        zeros, self.beta2 = torch.zeros_like(flat(weights.values())), beta2
-        self.mean, self.square = nn.Buffer(zeros), nn.Buffer(zeros.clone())
-        self.steps, self.rate = nn.Buffer(zeros.new_zeros(())), nn.Buffer(zeros.new_full((), rate))
+        self.means, self.squares = (
+            nn.ParameterList(map(torch.zeros_like, weights.values())).requires_grad_(False)
+            for _ in range(2)
+        )
+        first, self.beta2 = self.means[0], beta2
+        self.steps, self.rate = nn.Buffer(first.new_zeros(())), nn.Buffer(first.new_full((), rate))
 
     @torch.no_grad()
     def descend(self, weights: Weights, gradients: Iterable[Tensor]) -> None:
         """Take one step, in place."""
-        step = torch.zeros_like(self.mean)
+        counts = [self.steps.clone() for _ in weights]
         adam(
-            [step], [flat(gradients)], [self.mean], [self.square], [], [self.steps], lr=1.0,
-            beta1=0.9, beta2=self.beta2, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
-            foreach=False, differentiable=True,  # This form reads no value back, so it is traceable.
+            [*weights.values()], [*gradients], [*self.means], [*self.squares], [], counts,
+            lr=self.rate, beta1=0.9, beta2=self.beta2, eps=1e-8, weight_decay=0, amsgrad=False,
+            maximize=False, foreach=False, differentiable=True,  # This form can be traced.
         )  # fmt: skip
-        parts = step.split([weight.numel() for weight in weights.values()])
-        for weight, part in zip(weights.values(), parts, strict=True):
-            weight += self.rate * part.view_as(weight)
+        self.steps += 1
 
 
 class Agent(nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fim_lib.learning.agent import DIAGNOSTICS
 from fim_lib.learning.environment import Environment, from_tensors, to_tensors
-from fim_lib.learning.execution import Graphed, choose_execution, over_runs, trace
+from fim_lib.learning.execution import Graphed, OverRuns, choose_execution, trace
 from fim_lib.learning.history import History, mean_outcomes
 from fim_lib.learning.losses import Batch
 from fim_lib.learning.replay import Replay
@@ -22,7 +22,6 @@ from fim_lib.model.metrics import Downlink
 from fim_lib.model.system import System
 
 BLOCK = 16  # updates whose random numbers are drawn together
-ALL = slice(None)
 
 
 class Trainer:
@@ -50,35 +49,34 @@ class Trainer:
         self.history = History(system, training, runs, logged, self.reward.terms, device)
         self.latest = torch.zeros(runs, len(DIAGNOSTICS), device=device)
         self.execution = choose_execution(training, device)
-        self._noise_shape = training.soft * (2 + training.meta), training.batch_size, sizes[1]
-        # A GPU updates all runs at once. A CPU takes them in turn, so that each stays in its cache.
-        self._shares = [ALL] if free else [slice(run, run + 1) for run in range(runs)]
+        state, how = (
+            [*self.stack.tensors.values(), self.replay.memory],
+            (self.execution, bool(training.own)),
+        )
+        self._update = [
+            OverRuns(partial(self.update, actor), state, *how) for actor in (False, True)
+        ]
 
     @torch.no_grad()
     def episode(self) -> None:
         """Lines 9–35: play one episode in every run, then take its gradient steps."""
-        training, stack, steps = self.training, self.stack, self.training.steps_per_episode
-        stack.reseed(self.done)
-        seen, truth = self.environment.channels(self.seeds, self.done, self.device)
-        noise = stack.random(Tensor.normal_, ALL, steps, 1, self.environment.action_size)
-        with stack.seeded(ALL, self.done, 0), torch.inference_mode():
+        training, environment = self.training, self.environment
+        seen, truth = environment.channels(self.seeds, self.done, self.device)
+        with self.stack.seeded(self.done):
+            noise = self.stack.normal(training.steps_per_episode, 1, environment.action_size)
             *transitions, outcomes = self._play(noise, *to_tensors(seen), *to_tensors(truth))
-        self.replay.store(self.done, *transitions)
+            self.replay.store(self.done, *transitions)
 
-        nu, diagnostics = self.reward.weights(), torch.zeros_like(self.latest)
-        for runs in self._shares:
-            with stack.seeded(runs, self.done, 1):
-                first = self.done * training.updates_per_episode + 1
-                for number, (rows, noise) in enumerate(self._samples(runs), first):
-                    update = self._updates[number % training.actor_delay == 0]
-                    losses = update(runs, rows, noise, nu[runs])
-                    self.latest[runs, : losses.shape[1]] = losses
-                    diagnostics[runs].add_(
-                        self.latest[runs], alpha=1 / training.updates_per_episode
-                    )
-        self._record(outcomes, diagnostics, nu)
+            nu, diagnostics = self.reward.weights(), torch.zeros_like(self.latest)
+            first = self.done * training.updates_per_episode + 1
+            for number, (rows, noise) in enumerate(self._samples(), first):
+                losses = self._update[number % training.actor_delay == 0](rows, noise, nu)
+                self.latest[:, : losses.shape[1]] = losses
+                diagnostics += self.latest / training.updates_per_episode
+            self._record(outcomes, diagnostics, nu)
         self.done += 1
 
+    @torch.inference_mode()
     def play(self, noise: Tensor, *channels: Tensor) -> tuple[Tensor, ...]:
         """Lines 10–19: what replay keeps of an episode, and then its mean outcomes and reward.
 
@@ -115,15 +113,13 @@ class Trainer:
         def batch(rows: Tensor, use: int) -> Batch:
             observation, action, terms, earned, following = self.replay.read(memory, rows)
             reward = self.reward.replayed(terms, earned[:, 0], nu)
-            return Batch(
-                observation, action, reward, following, noise[use] if use < len(noise) else None
-            )
+            return Batch(observation, action, reward, following, noise[use])
 
         def learn() -> list[Tensor]:
             loss = agent.update_critics(batch(rows[0], 0))
             if not with_actor:
                 return [loss]
-            return [loss, *agent.update_actor(batch(rows[0], 1), validation=batch(rows[1], 2))]
+            return [loss, *agent.update_actor(batch(rows[0], 1), validation=batch(rows[1], -1))]
 
         return torch.stack(self.stack.call(weights, learn)).detach()
 
@@ -143,15 +139,15 @@ class Trainer:
         actors = [tensor.view(len(tensor), -1).float() for tensor in self.stack.actor]
         return self.history.dataset(torch.cat(actors, 1))
 
-    def _samples(self, runs: slice) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each update, the rows of both batches, and SAC's noise for the target, J and J_val."""
+    def _samples(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each update, the rows of both batches, and the noise for the target, J and J_val."""
         training, size = self.training, self.training.batch_size
+        noisy = training.soft or any(name.endswith("loss") for name in training.own)
         for first in range(0, training.updates_per_episode, BLOCK):
             count = min(BLOCK, training.updates_per_episode - first)
-            uniform = self.stack.random(Tensor.uniform_, runs, 2, count, size, dtype=torch.float64)
-            rows = self.replay.locate(uniform, self.done + 1).transpose(1, 2).contiguous()
-            noise = self.stack.random(Tensor.normal_, runs, count, *self._noise_shape)
-            yield from zip(rows.unbind(1), noise.unbind(1), strict=True)
+            rows = self.replay.locate(self.stack.uniform(2, count, size), self.done + 1)
+            shape = count, 2 + training.meta, size, self.environment.action_size * noisy
+            yield from zip(rows.unbind(2), self.stack.normal(*shape).unbind(1), strict=True)
 
     def _record(self, outcomes: Tensor, diagnostics: Tensor, nu: Tensor) -> None:
         history, stack, runs = self.history, self.stack, len(outcomes)
@@ -164,10 +160,10 @@ class Trainer:
             decided = self.environment.decide(
                 lambda x: stack.act(stack.actor, x.unflatten(0, (runs, -1))).flatten(0, 1), seen
             )
-            metrics = Downlink(self.system, truth, decided).metrics()
-            history.scores[history.scored.index(self.done + 1)] = mean_outcomes(
-                self.system, metrics, runs
+            outcomes = mean_outcomes(
+                self.system, Downlink(self.system, truth, decided).metrics(), runs
             )
+            history.scores[history.scored.index(self.done + 1)] = outcomes
 
     @cached_property
     def _play(self) -> Callable[..., tuple[Tensor, ...]]:
@@ -190,24 +186,13 @@ class Trainer:
             own = bool(self.training.own) or type(self.system) is not System
             return trace(self.step, example, own) or self.step
 
-    @cached_property
-    def _updates(self) -> dict[bool, Callable[..., Tensor]]:
-        """`update` for a slice of the runs, by whether the actor takes part."""
-        training, state = self.training, [*self.stack.tensors.values(), self.replay.memory]
-        rows = torch.zeros(2, training.batch_size, dtype=torch.long, device=self.device)
-        example = [rows, self.latest.new_zeros(self._noise_shape), self.reward.weights()[0]]
-        how = state, example, self.execution, bool(training.own)
-        kinds = {True, training.actor_delay == 1}
-        return {kind: over_runs(partial(self.update, kind), *how) for kind in kinds}
-
 
 def _weight_count(environment: Environment) -> int:
     """Roughly the weights of our actor and two critics."""
     hidden = environment.training.hidden
     inner = sum(inputs * outputs for inputs, outputs in pairwise(hidden))
-    return 3 * inner + max(hidden) * (
-        3 * environment.observation_size + 4 * environment.action_size
-    )
+    outer = 3 * environment.observation_size + 4 * environment.action_size
+    return 3 * inner + max(hidden) * outer
 
 
 def bytes_per_run(system: System, training: Training) -> int:

@@ -18,8 +18,8 @@ from fim_lib.learning.settings import Training
 
 TRACE_FROM, COMPILE_FROM = 500, 5000  # updates in a run, from which each repays its start-up
 COMPILER = {
-    "cpp_wrapper": True,  # No Python between the kernels.
-    "realize_reads_threshold": 0,  # Or Adam's two powers are computed anew for every weight.
+    "deterministic": True,  # With the next, or Adam's powers are computed anew for every weight.
+    "realize_reads_threshold": 0,
     "pattern_matcher": False,  # It would move each bias out of a fused loop and into BLAS.
     "cpp.use_decompose_tanh": True,
 }
@@ -74,20 +74,23 @@ def flushed_denormals() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
-def trace(function: Callable[..., Any], example: Sequence[Tensor], own: bool) -> GraphModule | None:
+def trace(
+    function: Callable[..., Any], example: Sequence[Tensor], own: bool, stacked: bool = False
+) -> GraphModule | None:
     """The tensor operations of `function`, each repeated one merged, or None if they can vary.
 
     Tracing uses tensors without values, so it changes nothing and reading a value is an error.
+    A `stacked` example has an axis of runs, and the trace takes all of them at once.
     A user's `own` code is traced twice, to catch a counter or a random number from Python.
     """
     record = partial(make_fx, tracing_mode="fake")
     try:
-        first, *again = (
-            record(lambda *tensors: function(*tensors))(*example) for _ in range(1 + own)
-        )
+        one = [tensor[0] for tensor in example] if stacked else example
+        first, *again = (record(lambda *tensors: function(*tensors))(*one) for _ in range(1 + own))
         if any(_identity(other) != _identity(first) for other in again):
             raise ValueError("it computes something else each time")
-        module = record(torch.func.functionalize(first))(*example)
+        pure = torch.func.functionalize(first)
+        module = record(torch.vmap(pure, randomness="different") if stacked else pure)(*example)
     except Exception as error:  # Whatever is wrong with the function itself shows when it runs.
         reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
         warnings.warn(f"training runs eagerly, as tracing failed ({reason})", stacklevel=2)
@@ -115,9 +118,11 @@ def compile_trace(module: GraphModule, example: Sequence[Tensor]) -> Callable[..
     """A trace as machine code, kept under what it computes: an edited loss is compiled anew."""
     key = _identity(module)
     if key not in _compiled:
+        cuda = [example[0].device] if example[0].is_cuda else []
         try:
-            compiled = torch.compile(module, fullgraph=True, dynamic=False, options=COMPILER)
-            with torch.random.fork_rng([]):
+            options = COMPILER | {"cpp_wrapper": not cuda}  # No Python between the kernels.
+            compiled = torch.compile(module, fullgraph=True, dynamic=False, options=options)
+            with torch.random.fork_rng(cuda):
                 compiled(*(tensor.clone() for tensor in example))
         except Exception as error:
             reason = str(error).splitlines()[0][:200]
@@ -158,26 +163,32 @@ class Graphed:
             return self.result
 
 
-def over_runs(
-    function: Callable[..., Tensor],
-    state: Sequence[Tensor],
-    example: Sequence[Tensor],
-    execution: str,
-    own: bool,
-) -> Callable[..., Tensor]:
-    """One run's `function(*state, *arguments)` for stacked `state`, which it changes in place.
+class OverRuns:
+    """One run's `function(*state, *arguments)` for every run, changing `state` in place.
 
-    The result takes a slice of the runs, on a GPU all of them, and their arguments (run, ...).
+    All tensors have the runs first. The first call settles how it is executed.
     """
-    rows = [[tensor[run].detach() for tensor in state] for run in range(len(state[0]))]
-    module = None if execution == "eager" else trace(function, [*rows[0], *example], own)
-    if module and state[0].is_cuda:
-        graphed = Graphed(partial(torch.vmap(module, randomness="different"), *state))
-        return lambda _, *arguments: graphed(*arguments)
-    if module:
-        function = (
-            compile_trace(module, [*rows[0], *example]) if execution == "compiled" else module
+
+    def __init__(
+        self, function: Callable[..., Tensor], state: Sequence[Tensor], execution: str, own: bool
+    ) -> None:
+        self.function, self.state, self.execution, self.own = function, state, execution, own
+        self.call: Callable[..., Tensor] | None = None
+
+    def __call__(self, *arguments: Tensor) -> Tensor:
+        arguments = tuple(argument.contiguous() for argument in arguments)
+        self.call = self.call or self._prepare([*self.state, *arguments])
+        return self.call(*arguments)
+
+    def _prepare(self, example: list[Tensor]) -> Callable[..., Tensor]:
+        module = self.execution != "eager" and trace(self.function, example, self.own, stacked=True)
+        if not module:
+            return self._run_by_run
+        fast = compile_trace(module, example) if self.execution == "compiled" else module
+        bound = partial(fast, *self.state)
+        return Graphed(bound) if example[0].is_cuda else bound
+
+    def _run_by_run(self, *arguments: Tensor) -> Tensor:
+        return torch.stack(
+            [self.function(*run) for run in zip(*self.state, *arguments, strict=True)]
         )
-    return lambda runs, *arguments: torch.stack(
-        [function(*row, *given) for row, *given in zip(rows[runs], *arguments, strict=True)]
-    )

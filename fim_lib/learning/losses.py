@@ -22,7 +22,7 @@ class Batch(NamedTuple):
     action: Tensor
     reward: Tensor
     next_observation: Tensor
-    noise: Tensor | None = None  # N(0, 1), with which SAC samples an action; DDPG has none
+    noise: Tensor  # N(0, 1) in the shape of `action`, with which SAC samples
 
 
 def critic_loss(agent: "Agent", batch: Batch) -> Tensor:

@@ -15,9 +15,9 @@ from fim_lib.learning.networks import tensors_of
 from fim_lib.learning.settings import Training
 
 
-def stream_seed(seed: int, *stream: int) -> int:
+def stream_seed(seed: int, stream: int) -> int:
     """The seed of a run's first weights (stream 0), or of its random numbers in an episode."""
-    return int(np.random.SeedSequence(seed, spawn_key=(2, *stream)).generate_state(1, np.uint64)[0])
+    return int(np.random.SeedSequence(seed, spawn_key=(2, stream)).generate_state(1, np.uint64)[0])
 
 
 class Stack:
@@ -34,7 +34,7 @@ class Stack:
         rates: Sequence[float],
         device: torch.device,
     ) -> None:
-        self.seeds, self.device, self._own, each = seeds, device, bool(training.own), []
+        self.seeds, self.device, each = seeds, device, []
         with torch.random.fork_rng([]):
             for seed, rate in zip(seeds, rates, strict=True):
                 torch.default_generator.manual_seed(stream_seed(seed, 0))
@@ -66,29 +66,30 @@ class Stack:
             each = zip(zip(*actor, strict=True), *inputs, strict=True)
             return torch.stack([one(*run) for run in each]).nan_to_num()
 
-    def reseed(self, episode: int) -> None:
-        """Start each run's random numbers of an episode."""
+    @contextmanager
+    def seeded(self, episode: int) -> Iterator[None]:
+        """Start each run's random numbers of an episode, and those of a user's `torch.randn`."""
         for generator, seed in zip(self.generators, self.seeds, strict=True):
             generator.manual_seed(stream_seed(seed, episode + 1))
+        cuda = [self.device.index or 0] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(cuda):
+            shared = torch.cuda.default_generators[cuda[0]] if cuda else torch.default_generator
+            shared.manual_seed(stream_seed(self.seeds[0], episode + 1) // 2)
+            yield
 
-    def random(self, fill: Callable, runs: slice, *shape: int, **kind: Any) -> Tensor:
-        """(run, *shape) for some runs, each from its own generator."""
-        numbers = torch.empty(len(self.seeds[runs]), *shape, device=self.device, **kind)
-        for row, generator in zip(numbers, self.generators[runs], strict=True):
+    def normal(self, *shape: int) -> Tensor:
+        """(run, *shape) from N(0, 1)."""
+        return self._draw(Tensor.normal_, shape, torch.float32)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """(run, *shape) from [0, 1)."""
+        return self._draw(Tensor.uniform_, shape, torch.float64)
+
+    def _draw(self, fill: Callable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        numbers = torch.empty(len(self.seeds), *shape, dtype=dtype, device=self.device)
+        for row, generator in zip(numbers, self.generators, strict=True):
             fill(row, generator=generator)
         return numbers
-
-    @contextmanager
-    def seeded(self, runs: slice, *stream: int) -> Iterator[None]:
-        """Make a user's `torch.randn` repeatable within, and leave it outside as it was."""
-        if not self._own:
-            yield
-            return
-        cuda = [self.device.index or 0] if self.device.type == "cuda" else []
-        generator = torch.cuda.default_generators[cuda[0]] if cuda else torch.default_generator
-        with torch.random.fork_rng(cuda):
-            generator.manual_seed(stream_seed(self.seeds[runs][0], *stream))
-            yield
 
     def finite(self) -> Tensor:
         """(run,): whether all of a run's learned weights are finite."""
