@@ -1,12 +1,13 @@
 """`solve` under minimum rates and SDMA, and the baselines."""
 
-import runpy
-from pathlib import Path
+import itertools
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import xarray as xr
+from oracles import enumerate_slsqp
 from scipy.optimize import minimize_scalar
 from test_solve import DEFAULT, LINK, solved
 
@@ -15,7 +16,7 @@ from fim_lib.solvers import descent
 
 CROWDED = fim.System(users_transmit=3, users_reflect=3, min_rate=1)
 RIGID, PAIRS = {"morphing_range_wavelengths": 0}, {"group_size": 2}
-BENCHMARK = runpy.run_path(str(Path(__file__).parents[1] / "notebooks/benchmark/solvers.py"))
+SMALL = fim.System(users_transmit=1, antennas_z=1, ris_elements=2, subcarriers=2, min_rate=2)
 
 
 def test_descent_finds_the_nearest_point_of_a_disc():
@@ -55,17 +56,15 @@ def test_sdma_on_orthogonal_users_is_the_closed_form_on_parallel_subcarriers():
 
 @pytest.mark.parametrize("access", ["noma", "sdma", "oma"])
 def test_solve_is_within_two_percent_of_enumeration_with_slsqp(access):
-    system = BENCHMARK["SMALL"].replace(access=access, subcarriers=3 if access == "oma" else 2)
+    system = SMALL.replace(access=access, subcarriers=3 if access == "oma" else 2)
     channels = fim.draw_channels(system, 2, seed=4)
-    share = solved(system, channels) / solved(
-        system, channels, BENCHMARK["enumerate_slsqp"], starts=2
-    )
+    share = solved(system, channels) / solved(system, channels, enumerate_slsqp)
     assert share.min() > 0.98
 
 
 def test_noma_serves_six_users_on_four_subcarriers_and_oma_says_that_it_cannot():
     channels = fim.draw_channels(CROWDED, 20)
-    assert (solved(CROWDED, channels) <= fim.upper_bound(CROWDED, channels)).all()
+    assert (solved(CROWDED, channels) <= solved(CROWDED.replace(min_rate=0), channels) * 1.01).all()
     oma, few = CROWDED.replace(access="oma"), channels.isel(draw=slice(3))
     metrics = fim.evaluate(oma, few, fim.solve(oma, few, effort=0.2))
     assert not metrics.feasible.any()
@@ -77,7 +76,7 @@ def test_an_unreachable_rate_gets_the_closest_attempt():
     system = LINK.replace(ris="none", subcarriers=2, min_rate=60)
     channels = fim.draw_channels(system, 3)
     metrics = fim.evaluate(system, channels, fim.solve(system, channels))
-    flat_out = system.replace(min_rate=0, bs_static_power_w=1e9)  # EE is then the rate.
+    flat_out = system.replace(min_rate=0, objective="sum_rate")
     most = fim.evaluate(flat_out, channels, fim.solve(flat_out, channels)).sum_rate
     assert not metrics.feasible.any() and (metrics.violation.sel(constraint="power") == 0).all()
     np.testing.assert_allclose(metrics.sum_rate, most, rtol=0.01)
@@ -90,6 +89,10 @@ def test_an_unreachable_rate_gets_the_closest_attempt():
         ({"ris": "none", "min_rate": 3, "access": "sdma"}, {"access": "oma"}),
         ({"ris": "none", "access": "sdma"}, {"access": "oma"}),
         ({"ris": "none", "access": "sdma", "morphing_range_wavelengths": 0.02}, RIGID),
+        ({"min_rate": 1, "morphing_range_wavelengths": 0.02}, RIGID),
+        ({"min_rate": 1, "blockage_db": 10, **RIGID}, {"ris": "reflect"}),
+        ({"min_rate": 1, "blockage_db": 10, "group_size": 2, **RIGID}, {"ris": "reflect"}),
+        ({"objective": "max_min_rate", "ris": "none"}, {"access": "oma"}),
         ({"access": "sdma", "blockage_db": 20, **RIGID}, {"ris": "reflect"}),
         ({"access": "sdma", "ris": "reflect", "group_size": 4, "blockage_db": 0, **RIGID}, PAIRS),
     ],
@@ -118,6 +121,73 @@ def test_minimum_rates_are_met_under_every_extension(changes):
     system = CROWDED.replace(**changes)
     channels = fim.draw_channels(system, 4)
     assert (solved(system, channels, effort=0.24) > 0).all()
+
+
+@pytest.mark.parametrize("changes", [{"access": "sdma"}, {"min_rate": 1}])
+def test_no_single_height_move_improves_the_answer(changes):
+    system = DEFAULT.replace(ris="reflect", **changes)
+    channels = fim.draw_channels(system, 12)
+    chosen = fim.solve(system, channels)
+    best = fim.evaluate(system, channels, chosen).objective
+    for antenna, height in itertools.product(range(4), np.linspace(0, 1, 11)):
+        moved = chosen.copy(deep=True)
+        moved.height[:, antenna] = height
+        metrics = fim.evaluate(system, channels, moved)
+        assert (metrics.objective * metrics.feasible <= best * (1 + 1e-4)).all()
+
+
+@pytest.mark.parametrize(("access", "error"), [("noma", 1e-4), ("noma", 1e-2), ("sdma", 1e-2)])
+def test_margins_keep_the_rates_under_estimation_error(access, error):
+    system = DEFAULT.replace(access=access, min_rate=3, estimation_error=error, ris="reflect")
+    channels = fim.draw_channels(system, 20)
+
+    def scored(method):
+        return fim.evaluate(system, channels, method(channels))
+
+    ours = scored(partial(fim.solve, system, effort=0.3))
+    trusting = system.replace(estimation_error=0)
+    bare = scored(lambda true: fim.solve(trusting, fim.estimate_channels(system, true), 0.2))
+    nulling = scored(partial(fim.zero_forcing, system))
+    assert ours.feasible.mean() >= 0.95 > 0.8 > bare.feasible.mean()
+    assert (ours.objective * ours.feasible).mean() > (nulling.objective * nulling.feasible).mean()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"access": "sdma"}, {"objective": "transmit_power", "min_rate": 2, "ris": "reflect"}],
+)
+def test_the_trace_is_monotone_and_ends_at_the_answer(changes):
+    system = DEFAULT.replace(**changes)
+    channels = fim.draw_channels(system, 3)
+    chosen = fim.solve(system, channels, trace=True)
+    xr.testing.assert_identical(chosen.drop_dims("iteration"), fim.solve(system, channels))
+    utility = (1 / chosen.trace if system.goal.minimise else chosen.trace).fillna(0)
+    assert (utility.diff("iteration") >= 0).all() and (utility[:, 0] < utility[:, -1]).all()
+    final = fim.evaluate(system, channels, chosen).objective
+    np.testing.assert_allclose(chosen.trace[:, -1], final, rtol=1e-9)
+
+
+@pytest.mark.parametrize("changes", [{}, {"access": "sdma"}, {"min_rate": 1, "group_size": 2}])
+def test_solve_is_never_below_a_feasible_start(changes):
+    system = DEFAULT.replace(**changes)
+    channels = fim.draw_channels(system, 6)
+    start = fim.solve(system.replace(group_size=1), channels, effort=0.24)
+    given = fim.evaluate(system, channels, start).objective.values
+    assert (solved(system, channels, effort=0.01, start=start) >= given * (1 - 1e-12)).all()
+    surfaces = solved(system, channels, effort=0.01, start=start[["height", "scattering"]])
+    assert (surfaces > 0.99 * given).all()
+    assert (solved(system, channels, effort=0.01) < 0.99 * given).any()
+
+
+def test_an_infeasible_start_is_not_returned_and_one_for_other_draws_is_refused():
+    channels = fim.draw_channels(DEFAULT, 2)
+    start = fim.solve(DEFAULT, channels)
+    loud = start.assign(scattering=3 * start.scattering)
+    np.testing.assert_allclose(
+        solved(DEFAULT, channels, start=loud), solved(DEFAULT, channels), 1e-3
+    )
+    with pytest.raises(ValueError, match="draw"):
+        fim.solve(DEFAULT, channels, start=start.isel(draw=[0]))
 
 
 def test_a_draw_does_not_depend_on_the_others():

@@ -1,13 +1,18 @@
 """Small tensor operations that the whole model uses."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
+
+Parts = TypeVar("Parts", bound=tuple)  # A named tuple of tensors.
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, as a sum of outer products when the matrices are too small for BLAS."""
-    inner = left.shape[-1]
-    if inner > 4 or left.shape[-2] * right.shape[-1] > 64:
+    differentiated = left.requires_grad or right.requires_grad  # The sum's gradient is slower.
+    if differentiated or left.shape[-1] > 4 or left.shape[-2] * right.shape[-1] > 64:
         return left @ right
     columns, rows = left.unsqueeze(-1).unbind(-2), right.unsqueeze(-3).unbind(-2)
     total = columns[0] * rows[0]
@@ -18,8 +23,8 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 def squared(value: Tensor) -> Tensor:
     """|value|² of a complex tensor, with a gradient at zero."""
-    value = value.conj() if value.is_conj() else value
-    return torch.addcmul(value.real * value.real, value.imag, value.imag)
+    real, imaginary = torch.view_as_real(value.conj() if value.is_conj() else value).unbind(-1)
+    return torch.addcmul(real * real, imaginary, imaginary)
 
 
 def phasor(phase: Tensor) -> Tensor:
@@ -32,3 +37,9 @@ def per_user(values: float | tuple[float, ...], like: Tensor) -> Tensor:
     if isinstance(values, tuple):
         return torch.stack([like.new_full((), value) for value in values])
     return like.new_full((), values)
+
+
+def mapped(function: Callable[..., Tensor], *tuples: Parts) -> Parts:
+    """`function` of each field of named tuples."""
+    kind: Any = type(tuples[0])
+    return kind(*map(function, *tuples))

@@ -13,9 +13,11 @@ from torch.nn.functional import pad
 
 from fim_lib.model.system import System
 from fim_lib.model.tensors import product, squared
+from fim_lib.solvers.beams import nulls
 from fim_lib.solvers.closed_form import water_fill
 
 MOVES = 32
+AT_TARGET = ("transmit_power", "max_min_rate")  # Under these, no user exceeds its target rate.
 
 
 class Estimate(NamedTuple):
@@ -44,7 +46,7 @@ def _by_user(system: System, values: float | tuple[float, ...]) -> Tensor:
 def gains(system: System, rows: Tensor, height: Tensor) -> Gains:
     """The gains of `rows` (D, S, U, N, M)."""
     gain, overlap = squared(rows).sum(-1).clamp(min=1e-100), None
-    if system.users_per_subcarrier > 1 and not system.multiple_access.decodes:
+    if nulls(system):
         unit = (rows * gain.rsqrt()[..., None]).transpose(2, 3)
         overlap = pad(product(unit, unit.mH), (0, 1, 0, 1)).flatten(-2).mT[..., None]
     weight, circuit_w = _by_user(system, system.user_weights or 1.0), system.circuit_power(height)
@@ -92,60 +94,73 @@ def _superposing(gain: Tensor, weight: Tensor, power: Tensor) -> tuple[Tensor, T
     return free, (gain * crossing.clamp(min=0).minimum(power) * (weight < its_weight)).log1p()
 
 
+def _divided(
+    system: System, user: Tensor, target: Tensor, gain: Tensor, free: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each slot's part of its user's `target` rate, in nats, and how many users have no slot."""
+    index, used = user.flatten(2, 3), (user < system.users).to(gain)
+
+    def total(values: Tensor) -> Tensor:
+        empty = gain.new_zeros(*user.shape[:2], system.users + 1, user.shape[-1])
+        return empty.scatter_add_(2, index, values.flatten(2, 3))
+
+    share = torch.add(used, free, alpha=2)
+    held = total(share)
+    owed = share * (target * math.log(2) / held.clamp(min=1)).gather(2, index).view_as(share)
+    if system.objective in AT_TARGET:  # Water-filling: a user's better links carry more.
+        nats = gain.log() * used
+        owed += nats - (total(nats) / total(used).clamp(min=1)).gather(2, index).view_as(share)
+    return owed.clamp(0, 100), ((held == 0) & (target > 0)).sum(2)
+
+
 def estimate(system: System, known: Gains, user: Tensor, utility: Tensor) -> Estimate:
     """Score assignments (D, S, L, N, C) by water-filling, near a guess (D, S) at their `utility`.
 
-    A user's target rate is divided among its slots. SDMA is taken as zero-forcing, and NOMA as
-    superposition on scalar channels, in which one link of a subcarrier gets all the spare power.
+    SDMA is taken as zero-forcing, and NOMA as superposition on scalar channels, in which one free
+    link of a subcarrier gets all the spare power. Max-min rates are taken as targets at `utility`.
     """
     gain, used = _lookup(known.gain, user), user < system.users
     weights, target = (_by_user(system, x) for x in (system.user_weights or 1.0, system.min_rate))
-    weight = weights[user] if system.user_weights else used.to(gain)
-    superposed = system.multiple_access.decodes and user.shape[2] > 1
+    weight, target = weights[user] if system.user_weights else used.to(gain), target[:, None]
+    superposed = known.overlap is None and user.shape[2] > 1
     utility, objective = utility.clamp(min=1e-100)[..., None, None, None], system.objective
     level = system.amplifier_efficiency / (math.log(2) * utility)
-    free, owed = used, gain.new_zeros(())  # Rates are in nats.
-    if superposed and system.user_weights and objective != "max_min_rate":
-        typical = level if objective == "energy_efficiency" else 1e100 * level
+    free, owed, unserved = used, gain.new_zeros(()).expand_as(gain), gain.new_zeros(())
+    if known.overlap is not None:
+        gain = gain * _kept_by_zero_forcing(system, known.overlap, user)
+    elif superposed and system.user_weights and objective not in AT_TARGET:
+        typical = level if objective == "energy_efficiency" else math.inf * level
         free, owed = _superposing(gain, weight, typical.clamp(max=system.max_power_w))
     elif superposed:
         free = used & (gain == gain.amax(2, keepdim=True))
-
-    share = torch.add(used.to(gain), free, alpha=2)
-    held = gain.new_zeros(*user.shape[:2], system.users + 1, user.shape[-1])
-    held.scatter_add_(2, user.flatten(2, 3), share.flatten(2, 3))
-    target = target[:, None]
     if objective == "max_min_rate":
         target = target.maximum(utility[..., 0] * weights[:, None])
-    each = (target * math.log(2) / held.clamp(min=1)).gather(2, user.flatten(2, 3)).view_as(share)
-    owed = (share * each).maximum(owed).clamp(max=100)
+    if target.any():
+        part, unserved = _divided(system, user, target, gain, free)
+        owed = owed.maximum(part)
 
     if superposed:
         weaker = gain[:, :, None] < gain[:, :, :, None]
         loudness = (owed[:, :, None] * weaker).sum(3).exp()
         gain = gain / loudness
-    elif known.overlap is not None:
-        gain = gain * _kept_by_zero_forcing(system, known.overlap, user)
     sinr = owed.expm1()
-    least = sinr / gain
-    floor = 1 / gain + least
-    if superposed and system.user_weights:
-        floor = floor + (least[:, :, :, None] * weaker).sum(2)
-    load = budgeted(system, least) / system.max_power_w
-    room = system.max_power_w * (1 - load).clamp(min=0)
-    if objective == "sum_rate":
-        level = (room + budgeted(system, floor * free)) / (budgeted(system, weight * free) + 1e-100)
-    extra = (level * weight - floor).clamp(min=0) * free
-    extra = extra * (room / (budgeted(system, extra) + 1e-100)).clamp(max=1)
-    if objective in ("transmit_power", "max_min_rate"):
-        extra = torch.zeros_like(extra)
-    sinr, power = sinr + (1 + sinr) * extra / floor, least + extra
+    power = sinr / gain
+    load = budgeted(system, power) / system.max_power_w
+    if objective not in AT_TARGET:
+        floor, room = 1 / gain + power, system.max_power_w * (1 - load).clamp(min=0)
+        if superposed and system.user_weights:
+            floor = floor + (power[:, :, :, None] * weaker).sum(2)
+        if objective == "sum_rate":
+            level = room + budgeted(system, floor * free)
+            level = level / (budgeted(system, weight * free) + 1e-100)
+        extra = (level * weight - floor).clamp(min=0) * free
+        extra = extra * (room / (budgeted(system, extra) + 1e-100)).clamp(max=1)
+        sinr, power = sinr + (1 + sinr) * extra / floor, power + extra
 
     heard, total_w = sinr, power.sum((2, 3)) + 1e-100
     if objective == "max_min_rate":  # What the whole budget would give.
-        load = (total_w / system.total_budget_w)[:, :, None, None]
-        heard, load = torch.where(free, sinr / load, sinr), 0 * load
-        weight = used / weights.sum()
+        heard = torch.where(free, sinr * system.total_budget_w / total_w[:, :, None, None], sinr)
+        weight, load = used / weights.sum(), 0 * load
     residual = system.sic_residual if system.multiple_access.cancels else 1.0
     if superposed and residual:
         heard = heard / (1 + residual * heard * (loudness - 1))
@@ -154,8 +169,7 @@ def estimate(system: System, known: Gains, user: Tensor, utility: Tensor) -> Est
         utility = utility / (known.circuit_w + total_w / system.amplifier_efficiency)
     elif objective == "transmit_power":
         utility = 1 / total_w
-    value = (utility + 1e-300).log() - 3 * load.clamp(min=1).log().sum((2, 3))
-    value -= 1e4 * ((held == 0) & (target > 0)).sum(2)
+    value = (utility + 1e-300).log() - 3 * load.clamp(min=1).log().sum((2, 3)) - 1e4 * unserved
     for shift in range(1, user.shape[2]):
         twice = (user[:, :, shift:] == user[:, :, :-shift]) & used[:, :, shift:]
         value -= 1e8 * twice.sum((2, 3))

@@ -55,8 +55,31 @@ def random_allocation(system: System, channels: xr.Dataset, seed: int = 0) -> xr
     return decide(system, channels, rule)
 
 
+def _nulling(system: System, channels: xr.Dataset, seed: int, shares: bool) -> xr.Dataset:
+    """Random surfaces, with the estimate's users and powers on zero-forcing beams."""
+    served = starts.plain(system) if shares else starts.plain(system, access="oma")
+
+    def rule(tensors: Channels) -> Allocation:
+        height, scattering = _surfaces(system, tensors, seed)
+        rows, found = starts.at_surfaces(served, tensors, height, scattering)
+        user = torch.where(found.power > 0, found.user, system.users)
+        beam = torch.linalg.pinv(beams.gathered(rows, user).transpose(2, 3)).movedim(-1, 2)
+        load = assignment.budgeted(system, found.power) / system.max_power_w
+        load = load.clamp(min=1e-100 if system.objective == "max_min_rate" else 1)
+        beam = beams.unit(beam) * (found.power / load).sqrt()[..., None]
+        return Allocation(height, *beams.by_user(system, beam, user), scattering)
+
+    return decide(system, channels, rule, extra_bytes=lambda: assignment.bytes_per_start(system))
+
+
 def random_surfaces(system: System, channels: xr.Dataset, seed: int = 0) -> xr.Dataset:
-    """Random heights and Φ with the closed form, which takes no account of minimum rates."""
+    """Random heights and Φ, with one user a subcarrier on a matched beam.
+
+    For EE and the sum rate without weights this is the closed form, which takes no account of
+    minimum rates. For the other objectives, users and powers are chosen as in `zero_forcing`.
+    """
+    if system.user_weights or system.objective in assignment.AT_TARGET:
+        return _nulling(system, channels, seed, shares=False)
 
     def rule(tensors: Channels) -> Allocation:
         height, scattering = _surfaces(system, tensors, seed)
@@ -67,24 +90,9 @@ def random_surfaces(system: System, channels: xr.Dataset, seed: int = 0) -> xr.D
 
 
 def zero_forcing(system: System, channels: xr.Dataset, seed: int = 0) -> xr.Dataset:
-    """Random surfaces with zero-forcing beams; users and powers are chosen for EE and `min_rate`.
+    """Random surfaces and zero-forcing beams; users and powers follow the objective and `min_rate`.
 
     Users share a subcarrier only under `access="sdma"`, as a stream that is nulled at another user
     breaks (3b). Otherwise each subcarrier has one user, whose beam is then the matched one.
     """
-
-    def rule(tensors: Channels) -> Allocation:
-        served = starts.plain(system)
-        if system.multiple_access.decodes:
-            served = served.model_copy(update={"access": "oma"})
-        height, scattering = _surfaces(system, tensors, seed)
-        rows, found = starts.at_surfaces(served, tensors, height, scattering)
-        user = torch.where(found.power > 0, found.user, system.users)
-        rows, slot = beams.gathered(system, rows, user), beams.slot_of(system, user)
-        beam = beams.unit(torch.linalg.pinv(rows.transpose(2, 3)).movedim(-1, 2))
-        load = assignment.budgeted(system, found.power) / system.max_power_w
-        beam = beam * (found.power / load.clamp(min=1)).sqrt()[..., None]
-        assigned = (slot < user.shape[2]).to(load)
-        return Allocation(height, beams.gathered(system, beam, slot), assigned, scattering)
-
-    return decide(system, channels, rule, extra_bytes=lambda: assignment.bytes_per_start(system))
+    return _nulling(system, channels, seed, beams.nulls(system))

@@ -9,9 +9,13 @@ from torch import Tensor
 
 from fim_lib.model.system import System
 from fim_lib.model.tensors import product, squared
-from fim_lib.solvers.moves import laid_out
 
 TINY = 1e-150
+
+
+def nulls(system: System) -> bool:
+    """Whether users who share a subcarrier are kept apart by their beams, as under SDMA."""
+    return system.users_per_subcarrier > 1 and not system.multiple_access.decodes
 
 
 def unit(vectors: Tensor) -> Tensor:
@@ -19,18 +23,24 @@ def unit(vectors: Tensor) -> Tensor:
     return vectors * (squared(vectors).sum(-1, keepdim=True) + TINY).rsqrt()
 
 
-def gathered(system: System, values: Tensor, index: Tensor) -> Tensor:
+def gathered(values: Tensor, index: Tensor) -> Tensor:
     """The entries `index` (D, S, R', N) of `values` (D, S, R, N, M); index R gives zero."""
     size, index = values.shape[2], index[..., None]
     within = index.clamp(max=size - 1).expand(-1, -1, -1, -1, values.shape[-1])
     found = values.expand(*index.shape[:2], -1, -1, -1).gather(2, within)
-    return laid_out(system, found) * (index < size)
+    return found * (index < size)
 
 
 def slot_of(system: System, user: Tensor) -> Tensor:
     """Each user's slot, (D, S, U, N); L marks a user who has none."""
     holds, slot = (user[:, :, :, None] == torch.arange(system.users)[:, None]).max(2)
     return torch.where(holds, slot, user.shape[2])
+
+
+def by_user(system: System, beam: Tensor, user: Tensor) -> tuple[Tensor, Tensor]:
+    """The slots' beams as an allocation's `beam` and `assigned`."""
+    slot = slot_of(system, user)
+    return gathered(beam, slot), (slot < user.shape[2]).double()
 
 
 def matched(rows: Tensor) -> Tensor:
@@ -75,7 +85,7 @@ def least_power(rows: Tensor, sinr: Tensor, uplink: Tensor) -> Tensor:
 
     MMSE filters and power control alternate (Schubert and Boche, 2004).
     """
-    for _ in range(6):
+    for _ in range(8):
         direction = mmse(rows, uplink)
         gain = coupling(rows, direction)
         exact = power_control(gain.mT, sinr)

@@ -24,14 +24,15 @@ class Descent(NamedTuple):
     merit: Tensor  # (...,), the augmented Lagrangian, which estimates the value to come
     share: Tensor  # (..., V), the logarithms of the values' multipliers
     multiplier: Tensor  # (..., C), of the slacks
+    penalty: Tensor  # (..., 1), on violations
     left: Tensor  # (..., J, X); the inverse Hessian is SCALE·I + leftᵀ·right
     right: Tensor  # (..., J, X)
 
 
-def begin(x: Tensor) -> Descent:
+def begin(x: Tensor, share: Tensor | float = 0.0, multiplier: Tensor | float = 0.0) -> Descent:
     """The state before the first step."""
     zero, empty = torch.zeros_like(x[..., :1]), x[..., None, :][..., :0, :]
-    return Descent(x, zero[..., 0], zero, zero, empty, empty)
+    return Descent(x, zero[..., 0], zero + share, zero + multiplier, zero + PENALTY, empty, empty)
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
@@ -43,13 +44,16 @@ def lagrangian(values: Tensor, slack: Tensor, state: Descent) -> tuple[Tensor, T
 
     The least value enters by the exponential method of multipliers, a weighted soft minimum.
     """
-    penalty = min(PENALTY * GROWTH ** (state.left.shape[-2] / (2 * STEPS)), 200)
-    value, share = values[..., 0], state.share
+    value, share, penalty = values, state.share, state.penalty
     if values.shape[-1] > 1:
         tilted = share.expand_as(values).log_softmax(-1) - penalty * values
-        value, share = -tilted.logsumexp(-1) / penalty, tilted.log_softmax(-1).clamp(min=-8)
+        value, share = (
+            -tilted.logsumexp(-1, keepdim=True) / penalty,
+            tilted.log_softmax(-1).clamp(min=-8),
+        )
     multiplier = (state.multiplier - penalty * (slack - MARGIN)).clamp(min=0)
-    return value - (multiplier**2 - state.multiplier**2).sum(-1) / (2 * penalty), share, multiplier
+    cost = (multiplier.square() - state.multiplier.square()).sum(-1, keepdim=True) / (2 * penalty)
+    return (value - cost)[..., 0], share, multiplier
 
 
 def descend(problem: Problem, state: Descent) -> Descent:
@@ -91,4 +95,6 @@ def descend(problem: Problem, state: Descent) -> Descent:
         radius = choose(taken, (2 * radius).clamp(max=1), torch.minimum(radius, longest) / 2.5)
         pairs = zip([x + step, *trial], [x, merit, gradient, *multipliers], strict=True)
         x, merit, gradient, *multipliers = (choose(taken, *pair) for pair in pairs)
-    return Descent(x, merit, multipliers[0], multipliers[1], left, right)
+    return Descent(
+        x, merit, multipliers[0], multipliers[1], GROWTH * state.penalty.clamp(max=200), left, right
+    )

@@ -17,7 +17,6 @@ from fim_lib.model.tensors import product, squared
 from fim_lib.solvers import beams
 from fim_lib.solvers.beams import TINY, gathered, unit
 from fim_lib.solvers.closed_form import closed_form_obstacle
-from fim_lib.solvers.moves import laid_out
 
 Start = dict[str, Tensor]  # What x = 0 stands for. Each tensor is (D, S, ...).
 
@@ -98,7 +97,7 @@ class Variables:
         strength = torch.where(allocation.assigned > 0, squared(link.rows).sum(-1), -1)
         strength, user = strength.sort(dim=2, stable=True)
         user = torch.where(strength < 0, system.users, user)[:, :, -system.users_per_subcarrier :]
-        rows, beam = (gathered(system, part, user) for part in (link.rows, allocation.beam))
+        rows, beam = (gathered(part, user) for part in (link.rows, allocation.beam))
         power, used = squared(beam).sum(-1), user < system.users
         faint = 1e-3 * power.amax((2, 3), keepdim=True).clamp(TINY, system.max_power_w)
         direction = torch.where(power[..., None] > 0, unit(beam), beams.matched(rows))
@@ -153,12 +152,12 @@ class Variables:
             gram = (blocks.mH @ blocks).sum(2, keepdim=True)
             factor, _ = torch.linalg.cholesky_ex(gram, upper=True)
             scattering = torch.linalg.solve_triangular(factor, blocks, upper=True, left=False)
-        return laid_out(system, height), laid_out(system, scattering)
+        return height, scattering
 
     def link(self, channels: Channels, start: Start, point: Tensor) -> Downlink:
         """The model at x = `point` (D, S, X)."""
         system, assigned = self.system, start["assigned"]
-        parts = laid_out(system, point).split(list(map(math.prod, self.shapes.values())), -1)
+        parts = point.split(list(map(math.prod, self.shapes.values())), -1)
         x = {
             name: part.view(*part.shape[:2], *shape)
             for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
@@ -177,7 +176,7 @@ class Variables:
                 )
         allocation = system.allocation(height, start["beam"], assigned, scattering, **own)
         before = Downlink(system, channels, allocation)
-        rows = gathered(system, before.rows, start["user"])
+        rows = gathered(before.rows, start["user"])
 
         def scale(radiated: Tensor) -> Tensor:
             load = _load(system, radiated)
@@ -197,7 +196,7 @@ class Variables:
             direction = unit(direction)
         elif rows.shape[2] > 1:  # The variables are the powers of the dual uplink.
             power = beams.dual_power(beams.coupling(rows, direction), power)
-        beam = gathered(system, direction * (power + TINY).sqrt()[..., None], start["slot"])
+        beam = gathered(direction * (power + TINY).sqrt()[..., None], start["slot"])
         allocation = allocation._replace(beam=beam)
         known = {"rows": before.rows}
         if not self.known:  # Its rows may depend on the beams, and it may radiate more than these.

@@ -16,7 +16,8 @@ from fim_lib.model.memory import chunks
 from fim_lib.model.metrics import score
 from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
-from fim_lib.solvers import assignment, descent, general, moves, search, starts
+from fim_lib.model.tensors import mapped
+from fim_lib.solvers import descent, general, moves, search, starts
 from fim_lib.solvers.closed_form import closed_form_obstacle
 from fim_lib.solvers.refine import Variables
 
@@ -44,7 +45,7 @@ def decide(
     def apply(chunk: slice) -> Allocation:
         tensors = datasets.channels_from_arrays(system, arrays, chunk)
         chosen = rule(tensors.map(lambda values: moves.laid_out(system, values[:, None])))
-        return type(chosen)(*(part[:, 0] for part in chosen))
+        return mapped(lambda part: part[:, 0], chosen)
 
     parts = chunks(len(datasets.draw_labels(channels)), size, 200e6)
     with torch.no_grad():
@@ -143,18 +144,17 @@ def solve(
         raise ValueError(f"effort must be a number above 0 and at most 10,000, not {effort!r}")
     width, given, done = math.sqrt(effort), {}, 0
     histories: list[list[Tensor]] = []
+    datasets.channel_arrays(system, channels)
     if start is not None:
-        datasets.channel_arrays(system, channels)
         given = datasets.allocation_arrays(
             system, datasets.completed(system, channels, start), channels
         )
 
-    def extra_bytes() -> float:
-        """The assignments tried at once, and the Hessian's updates."""
-        if not closed_form_obstacle(system):
-            return 0
-        hessian = 8 * width * descent.STEPS**2 * Variables(system).count
-        return 2 * (assignment.bytes_per_start(system) + hessian)
+    closed = not closed_form_obstacle(system)
+    judge = system.replace(estimation_error=0) if closed else system  # The closed form trusts.
+
+    def hessian_bytes() -> float:
+        return 0 if closed else 4 * width * descent.STEPS**2 * Variables(system).count
 
     def rule(tensors: Channels) -> Allocation:
         nonlocal done
@@ -165,11 +165,12 @@ def solve(
             chunk, done = slice(done, done + len(best.beam)), done + len(best.beam)
             parts = {name: datasets.to_tensor(x[chunk, None]) for name, x in given.items()}
             first = _regrouped(system, system.allocation(**parts))
-            found = general.continued(system, tensors, first, effort, record)
-            best = general.best_of(system, tensors, [best, found, first], record)
+            found = general.continued(judge, tensors, first, max(effort, 0.25), record)
+            best = general.best_of(judge, tensors, [best, found, first], record)
         return best
 
-    chosen = decide(system, channels, rule, math.ceil(search.EXPLORE[0] * width), extra_bytes)
+    copies = search.EXPLORE[0] * (1 if closed else 24 if system.estimation_error else 6)
+    chosen = decide(system, channels, rule, math.ceil(copies * width), hessian_bytes)
     if trace:
         chosen["trace"] = _trace(system, histories)
         chosen["iteration"] = 1 + np.arange(chosen.sizes["iteration"])

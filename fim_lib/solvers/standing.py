@@ -8,7 +8,7 @@ from torch import Tensor
 from fim_lib.model.metrics import Downlink
 from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
-from fim_lib.model.tensors import squared
+from fim_lib.model.tensors import mapped, squared
 from fim_lib.solvers.beams import TINY
 from fim_lib.solvers.descent import MARGIN
 
@@ -19,8 +19,10 @@ SCENARIOS, DEVIATIONS = 24, 4.0  # Under `estimation_error`: the channels tried,
 
 
 def scenarios(system: System, estimate: Channels) -> Channels:
-    """Channels that the truth might be, given `estimate`, along a further first axis."""
+    """Channels that the truth might be, given `estimate`, along a further first axis if it errs."""
     error, generator = system.estimation_error, torch.Generator().manual_seed(0)
+    if not error:
+        return estimate
 
     def drawn(gain: Tensor) -> Tensor:
         shape = (SCENARIOS, 1, *gain.shape[1:])
@@ -64,9 +66,17 @@ def assess(
 class Incumbent:
     """The best allocation met for each of B problems: feasible, or else the nearest to it."""
 
-    def __init__(self, like: Allocation) -> None:
-        self.allocation = type(like)(*(part[:, 0].clone() for part in like))
+    def __init__(self, like: Allocation, draws: int) -> None:
+        self.allocation, self.draws = mapped(lambda part: part[:, 0].clone(), like), draws
         self.rank = torch.full_like(like.height[:, 0, 0], -math.inf)  # N·log utility if feasible
+
+    def by_draw(self) -> Tensor:
+        """Each draw's best rank, (D,). Problem b is a version of draw b mod D."""
+        return self.rank.view(-1, self.draws).amax(0)
+
+    def versions(self) -> Allocation:
+        """The allocations as (D, versions, ...)."""
+        return mapped(lambda x: x.unflatten(0, (-1, self.draws)).transpose(0, 1), self.allocation)
 
     @torch.no_grad()
     def offer(
@@ -84,6 +94,6 @@ class Incumbent:
         (wins,) = (rank > self.rank[index]).nonzero(as_tuple=True)
         if len(wins):
             index, start = index[wins], start[wins]
-            self.rank = self.rank.index_put((index,), rank[wins])
+            self.rank[index] = rank[wins]
             for own, part in zip(self.allocation, allocation, strict=True):
                 own[index] = part[wins, start]

@@ -1,20 +1,21 @@
 """Heuristic allocations for the general solver to start from. Only the model ranks the results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from fim_lib.model import access
 from fim_lib.model.metrics import Downlink
 from fim_lib.model.parameters import Parameters
 from fim_lib.model.physics import Allocation, Channels, channel_rows
 from fim_lib.model.system import System
-from fim_lib.model.tensors import squared
+from fim_lib.model.tensors import Parts, mapped, per_user, squared
 from fim_lib.solvers import assignment, beams, moves, search
+from fim_lib.solvers.beams import nulls
 from fim_lib.solvers.refine import morphing_range
 from fim_lib.solvers.search import choose, pick
-
-Merit = Callable[[Allocation], Tensor]
+from fim_lib.solvers.standing import assess
 
 
 def seeded(seed: int = 0) -> torch.Generator:
@@ -22,24 +23,22 @@ def seeded(seed: int = 0) -> torch.Generator:
     return torch.Generator().manual_seed(seed)
 
 
-def plain(system: System) -> System:
+def plain(system: System, **changes: str) -> System:
     """The built-in system with the same settings, which is all that the estimates know of."""
     settings = {name: getattr(system, name) for name in Parameters.model_fields}
     if system.objective != "energy_efficiency":
         settings["morphing_power_w"] = 0.0
-    return System.model_construct(**settings)
+    return System.model_construct(**settings | changes)
 
 
-def joined(allocations: Sequence[Allocation], dim: int = 1) -> Allocation:
+def joined(tuples: Sequence[Parts], dim: int = 1) -> Parts:
     """Several batches of starts, or with `dim` = 0 of draws, as one."""
-    return type(allocations[0])(
-        *(torch.cat(parts, dim) for parts in zip(*allocations, strict=True))
-    )
+    return mapped(lambda *parts: torch.cat(parts, dim), *tuples)
 
 
-def picked(allocation: Allocation, index: Tensor) -> Allocation:
+def picked(parts: Parts, index: Tensor) -> Parts:
     """The starts `index` (D, S')."""
-    return type(allocation)(*(pick(part, index) for part in allocation))
+    return mapped(lambda part: pick(part, index), parts)
 
 
 def served(
@@ -47,17 +46,15 @@ def served(
 ) -> Allocation:
     """The allocation whose beams give an estimate's SINRs, or come near them."""
     user, sinr, power = found[:3]
-    order = squared(beams.gathered(system, rows, user)).sum(-1).argsort(dim=2, stable=True)
+    order = squared(beams.gathered(rows, user)).sum(-1).argsort(dim=2, stable=True)
     user, sinr, power = (part.gather(2, order) for part in (user, sinr, power))
-    rows = beams.gathered(system, rows, user)
-    if system.multiple_access.decodes or user.shape[2] == 1:
+    rows = beams.gathered(rows, user)
+    if not nulls(system):
         beam = beams.superposed(rows, sinr)
     else:
         beam = beams.least_power(rows, sinr, power.clamp(max=1e6 * system.max_power_w))
-    slot = beams.slot_of(system, user)
     height, scattering = (x.expand(*user.shape[:2], *x.shape[2:]) for x in (height, scattering))
-    assigned = (slot < user.shape[2]).to(height)
-    return Allocation(height, beams.gathered(system, beam, slot), assigned, scattering)
+    return Allocation(height, *beams.by_user(system, beam, user), scattering)
 
 
 def at_surfaces(
@@ -79,33 +76,68 @@ def screen(system: System, channels: Channels, sizes: Sequence[int]) -> Allocati
     scattering = search.random_scattering(system, sizes[0], seeded(1))
     if system.splits_energy and not system.coupled_phases:  # A side that nobody hears gets nothing.
         heard = channels.ris_user[:, 0, : system.users_transmit].flatten(1).any(1)
-        reflecting = system.model_copy(update={"ris": "reflect"})
+        reflecting = plain(system, ris="reflect")
         scattering = choose(
             heard, scattering, search.random_scattering(reflecting, sizes[0], seeded(1))
         )
     scattering = scattering.expand(len(height), *scattering.shape[1:])
     user = assignment.first_assignments(system, sizes[0], generator).expand(len(height), -1, -1, -1)
-    for iteration, keep in enumerate(sizes[1:], start=1):
+
+    # Users who are not orthogonal at first would all be dropped before the surface had parted them.
+    if nulls(system):
         links = moves.links_at(system, channels, height, scattering)
         known = assignment.gains(system, links.rows, height)
-        found = assignment.improve(system, known, user, 6 if iteration == 1 else 3, generator)
-        signature = search.signature(found.user.sort(2).values.flatten(2), height)
-        order = search.distinct_leaders(found.value, signature, keep)
-        height, scattering = pick(height, order), pick(scattering, order)
-        links = moves.Links(*(pick(part, order) for part in links))
-        found = assignment.Estimate(*(pick(part, order) for part in found))
-        if iteration == len(sizes) - 1:
-            break
-        user, holder = found.user, found.user.clamp(max=system.users - 1)
-        weight = found.power / (system.amplifier_efficiency * links.gain.gather(2, holder) + 1e-100)
-        slots = list(zip(holder.unbind(2), weight.unbind(2), strict=True))
-        if system.has_ris:
-            gradient = sum(moves.surface_gradient(system, channels, links, *slot) for slot in slots)
-            scattering = moves.move_surface(system, scattering, gradient)
-        if system.morphing_range_wavelengths:
-            fields = [moves.grid_fields(system, channels, grid, scattering, *s) for s in slots]
-            height = moves.best_heights(system, grid, torch.cat(fields, dim=1))
+        power = assignment.estimate(system, known, user[..., None], known.utility).power[..., 0]
+        power = power.mean((2, 3), keepdim=True) * (user < system.users)
+        height, scattering = _steered(
+            system, channels, grid, links, user, power, height, scattering
+        )
+    bias = (0.4 * torch.randn(sizes[0], system.users, 1, 1, generator=generator)).exp()
+    for iteration, keep in enumerate(sizes[1:]):
+        links = moves.links_at(system, channels, height, scattering)
+        known = assignment.gains(system, links.rows * (1 if iteration else bias), height)
+        found = assignment.improve(system, known, user, 3 if iteration else 6, generator)
+        if keep < len(user[0]):
+            signature = search.signature(found.user.sort(2).values.flatten(2), height)
+            order = search.distinct_leaders(found.value, signature, keep)
+            height, scattering = pick(height, order), pick(scattering, order)
+            links, found = picked(links, order), picked(found, order)
+        user = found.user
+        if iteration < len(sizes) - 2:
+            height, scattering = _steered(
+                system, channels, grid, links, user, found.power, height, scattering
+            )
     return served(system, height, scattering, links.rows, found)
+
+
+def _steered(
+    system: System,
+    channels: Channels,
+    grid: moves.Grid,
+    links: moves.Links,
+    user: Tensor,
+    power: Tensor,
+    *surfaces: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The search's moves of the heights and of Φ, for the links of an estimate."""
+    height, scattering = surfaces
+    rows, user = beams.gathered(links.rows, user), user.clamp(max=system.users - 1)
+
+    def slots(rows: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        weight = power / (system.amplifier_efficiency * squared(rows).sum(-1) + 1e-100)
+        return zip(user.unbind(2), weight.unbind(2), rows.unbind(2), strict=True)
+
+    if system.has_ris:
+        useful = rows
+        if nulls(system):  # Only what lies along its beam is of use to a user.
+            direction = beams.mmse(rows, power)
+            useful = (rows * direction).sum(-1, keepdim=True) * direction.conj()
+        each = [moves.surface_gradient(system, channels, links, *slot) for slot in slots(useful)]
+        scattering = moves.move_surface(system, scattering, torch.stack(each).sum(0))
+    if system.morphing_range_wavelengths:
+        each = [moves.grid_fields(system, channels, grid, scattering, *s[:2]) for s in slots(rows)]
+        height = moves.best_heights(system, grid, torch.cat(each, dim=1))
+    return height, scattering
 
 
 def exchanges(
@@ -115,7 +147,7 @@ def exchanges(
     user: Tensor,
     count: int,
 ) -> Allocation:
-    """The `count` most promising assignments next to `user`, all at the surfaces of `at`."""
+    """The `count` most promising assignments next to `user`, with all else as in `at`."""
     rows = channel_rows(system, channels, at.height, at.scattering)
     known, user = (
         assignment.gains(system, rows, at.height),
@@ -127,8 +159,23 @@ def exchanges(
     found = assignment.Estimate(*(part[:, 0].movedim(-1, 1) for part in tried))
     found.value[:, 0] = 1e3  # So that its copies come last.
     order = search.distinct_leaders(found.value, found.user.sort(2).values.flatten(2), count + 1)
-    found = assignment.Estimate(*(pick(part, order[:, 1:]) for part in found))
-    return served(system, at.height, at.scattering, rows, found)
+    others = served(system, at.height, at.scattering, rows, picked(found, order[:, 1:]))
+    return mapped(lambda x: x.expand(-1, count, *x.shape[2:]), at)._replace(**others._asdict())
+
+
+def on_target(link: Downlink, user: Tensor, every: bool) -> Allocation:
+    """`link`'s allocation with `every` rate, or else those that bind, put exactly on `min_rate`."""
+    system, beam = link.system, link.allocation.beam
+    stretch = per_user(system.min_rate, link.user_rate) / (link.user_rate + beams.TINY)
+    stretch = stretch if every else torch.where(stretch > 0.99, stretch, 1.0)
+    sinr = (link.sinr.log1p() * stretch[..., None]).expm1()
+    if nulls(system):
+        rows, beam, sinr = (beams.gathered(x, user) for x in (link.rows, beam, sinr[..., None]))
+        beam = beams.least_power(rows, sinr[..., 0], squared(beam).sum(-1))
+        return link.allocation._replace(beam=beams.by_user(system, beam, user)[0])
+    heard = access.heard(link.interferes, system.sic_residual, link.received).mT
+    factor = beams.power_control(link.received * (heard + torch.eye(system.users)), sinr)
+    return link.allocation._replace(beam=beam * factor.sqrt()[..., None])
 
 
 def with_own_variables(system: System, channels: Channels, allocation: Allocation) -> Allocation:
@@ -160,11 +207,11 @@ def with_own_variables(system: System, channels: Channels, allocation: Allocatio
     return system.allocation(*allocation._replace(beam=beam), **own)
 
 
-def reassigned(system: System, channels: Channels, at: Allocation, merit: Merit) -> Allocation:
+def reassigned(system: System, channels: Channels, at: Allocation) -> Allocation:
     """Let the model choose, for one subcarrier after another, among simple changes of its users.
 
     It may keep them, switch any or all off, or give the subcarrier to any one user, with a matched
-    beam or one that spares all the others. `merit` scores allocations with a further first axis.
+    beam or one that spares all the others.
     """
     rows, power = Downlink(system, channels, at).rows, squared(at.beam).sum((2, 4))
     power = power.maximum(power.mean(-1, keepdim=True))[:, :, None].expand_as(at.assigned)
@@ -181,10 +228,8 @@ def reassigned(system: System, channels: Channels, at: Allocation, merit: Merit)
             beam=torch.where(here[:, None], beam, at.beam),
             assigned=torch.where(here, assigned, at.assigned),
         )
-        best = (
-            (merit(options) - 1e-9 * torch.arange(len(beam))[:, None, None]).argmax(0),
-            draw,
-            start,
-        )
+        values, slack = assess(Downlink(system, channels, options))
+        merit = (values.amin(-1) + 10 * slack.clamp(max=0).sum(-1)).nan_to_num(-torch.inf)
+        best = (merit - 1e-9 * torch.arange(len(beam))[:, None, None]).argmax(0), draw, start
         at = at._replace(beam=options.beam[best], assigned=options.assigned[best])
     return at
