@@ -1,4 +1,4 @@
 def pytest_collectstart(collector):
-    """Standard error holds progress notes, which nbval should not compare."""
+    """Progress notes are standard error or bare HTML, which nbval should not compare."""
     if hasattr(collector, "skip_compare"):
-        collector.skip_compare += ("stderr",)
+        collector.skip_compare += ("stderr", "text/html")

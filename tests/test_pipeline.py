@@ -1,6 +1,7 @@
 """Parameter files, statistics and the way from a notebook to the report."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +13,8 @@ import pytest
 from profiles import project
 
 import fim_lib as fim
-from fim_lib.report import pipeline, rendering
-from fim_lib.report.presenting import markdown_table
+from fim_lib.report import pipeline, presenting, rendering
+from fim_lib.report.presenting import markdown_table, show_figure
 from fim_lib.store.profile import read_profile
 
 CLEAN = "draws: 10\ntraining:\n  actor_learning_rate: 0.001\n  agent: sac\n  episodes: 8000\n"
@@ -98,6 +99,7 @@ def test_a_copied_notebook_reaches_the_report(path, tmp_path):
     assert [one.name for one in (tmp_path / "reports").iterdir()] == ["local"]
     page = (tmp_path / "reports/local/tiny/report.html").read_text()
     assert "Sum 2.1." in page and "data:image/png" in page
+    assert "Figure 1." in page and 'alt="Values against' in page and "mine.ipynb" in page
     assert "plt.plot" not in page and 'src="http' not in page
     for name in ("report.pdf", "figures/mine.pdf"):
         assert (tmp_path / "reports/local/tiny" / name).read_bytes().startswith(b"%PDF")
@@ -115,13 +117,50 @@ def test_a_figure_outside_make_goes_to_the_ignored_folder(tmp_path, capsys):
 def test_a_copy_of_a_notebook_never_replaces_the_originals_figure(tmp_path, capsys):
     for name in ("ours", "copy"):
         (tmp_path / f"{name}.figures").mkdir()
-        for kind in ("pdf", "png"):
+        for kind in ("pdf", "png", "txt"):
             (tmp_path / f"{name}.figures/a.{kind}").write_text(name)
     for names in (["ours"], ["copy", "ours"]):
         notebooks = [tmp_path / f"{name}.ipynb" for name in names]
         pipeline.gather_figures(notebooks, tmp_path, tmp_path / "figures")
-    assert [file.read_text() for file in tmp_path.glob("figures/a.*")] == ["ours", "ours"]
+    assert [file.read_text() for file in tmp_path.glob("figures/a.*")] == 3 * ["ours"]
     assert str(tmp_path / "copy.figures/a.pdf") in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("change", "kept"), [(1e-7, True), (0.01, False)])
+def test_rounding_does_not_rewrite_a_figure_but_a_new_value_does(tmp_path, change, kept):
+    from matplotlib.figure import Figure
+
+    files = []
+    for value in (0.5, 0.5 + change):
+        (figure := Figure()).add_subplot().plot([0, value, 1])
+        show_figure(figure, tmp_path / "mine.figures", "a", "", {})
+        pipeline.gather_figures([tmp_path / "mine.ipynb"], tmp_path, tmp_path / "figures")
+        files.append(
+            [(tmp_path / one / "a.pdf").read_bytes() for one in ("mine.figures", "figures")]
+        )
+    (first_drawn, first_kept), (drawn, now) = files
+    assert drawn != first_drawn and (now == first_kept) == kept
+
+
+def test_the_side_studies_follow_the_closing_notebook():
+    root = Path(__file__).parents[1]
+    names = [
+        one.relative_to(root / "notebooks").as_posix() for one in pipeline.find_notebooks(root)
+    ]
+    body = names[: names.index(pipeline.CLOSING)]
+    assert body[:2] == [pipeline.SUMMARY, "paper/figure_1_2_layout.ipynb"]
+    assert {name.split("/")[0] for name in body} == {"paper", "ablations"}
+
+
+def test_a_summarys_headings_are_words_with_units(monkeypatch):
+    monkeypatch.setattr(presenting, "say", (shown := []).append)
+    system = fim.System()
+    table = fim.compare(system, fim.draw_channels(system, 2), {"low": fim.random_allocation})
+    summary = fim.summarise(table)
+    for frame in (summary, summary.T, summary[["share_of_optimum"]]):
+        presenting.show_table(frame)
+    assert all("Share of best found" in text and "_" not in text for text in shown)
+    assert all("Feasible EE (bit/J/Hz)" in text and "| low |" in text for text in shown[:2])
 
 
 @pytest.mark.parametrize(
@@ -159,5 +198,8 @@ def test_the_readmes_headline_is_the_summarys():
     section = (root / "README.md").read_text().split("## What we found")[1].split("\n## ")[0]
     claims = [block for block in section.split("\n\n") if block.startswith(("- ", "| "))]
     assert len(claims) == 2
-    for block in claims:
-        assert " ".join(block.split()) in written
+    table, headlines = sorted(claims, reverse=True)
+    assert " ".join(headlines.split()) in written
+    verdicts = re.findall(r"\| ([^|]+ \| (?:supported|inconclusive|not supported)) \|", table)
+    assert f"paper's {len(verdicts)} claims" in written
+    assert all(f"| {row} |" in written for row in verdicts)

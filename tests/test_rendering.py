@@ -82,3 +82,32 @@ def test_every_symbol_that_matplotlib_knows_is_typeset(tmp_path):
     page = report(tmp_path, " ".join(f"$\\{name}$" for name in tex2uni if name.isalpha()))
     assert page.count("<math") > 400
     assert (tmp_path / "report.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_figures_and_tables_are_numbered_linked_and_repeatable(tmp_path):
+    picture = io.BytesIO()
+    Image.new("RGB", (40, 20), "teal").save(picture, "png")
+    data = {"image/png": base64.b64encode(picture.getvalue()).decode()}
+    table = "| a |\n|---|\n| 1 |"
+    for name in ("one", "two"):
+        about = {"name": name, "caption": "In [0, π).", "alt": 'y "against" x', "results": 3}
+        shown = [nbformat.v4.new_output("display_data", data, metadata=about)]
+        text = f"## Part {name}\n\n[see](b.ipynb#two)\n\n{table}\n\n" + "Table: Mine." * (
+            name == "two"
+        )
+        cells = [nbformat.v4.new_markdown_cell(text), nbformat.v4.new_code_cell(outputs=shown)]
+        for cell in cells:
+            cell.metadata["tags"] = ["report"]
+        (tmp_path / "notebooks").mkdir(exist_ok=True)
+        nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / f"notebooks/{name}.ipynb")
+    files = []
+    for _ in range(2):
+        rendering.render(sorted(tmp_path.glob("notebooks/*")), tmp_path)
+        files.append((tmp_path / "report.pdf").read_bytes())
+    assert files[0] == files[1]
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    text = " ".join(re.sub(r"<.*?>", "", page, flags=re.DOTALL).split())
+    assert "Table 1. Part one." in text and "Table 2. Mine." in text
+    assert "Figure 2. In [0, π). Drawn by two.ipynb" in text and "figures/two.txt" in text
+    assert page.count('href="#figure-2">Figure\u00a02<') == 2 and 'id="figure-2"' in page
+    assert len(re.findall(r'alt="y\s.against.\sx"', page)) == 2

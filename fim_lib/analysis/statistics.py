@@ -53,10 +53,10 @@ def scoreboard(history: xr.Dataset) -> pd.DataFrame:
     share = ratio_interval(final(history["score"]), history["optimum"], "seed")
     table = share.to_dataframe(dims)[["mean", "low", "high"]]
     columns = {
-        "feasible EE (bit/J/Hz)": final(history["score"]).mean("seed"),
-        "optimum (bit/J/Hz)": history["optimum"].mean("seed"),
-        "feasible share": final(history["score_feasible"]).mean("seed"),
-        "diverged runs": history["diverged"].sum("seed"),
+        "Feasible EE (bit/J/Hz)": final(history["score"]).mean("seed"),
+        "Best found (bit/J/Hz)": history["optimum"].mean("seed"),
+        "Feasible share": final(history["score_feasible"]).mean("seed"),
+        "Diverged runs": history["diverged"].sum("seed"),
     }
-    shares = {"share of optimum": table.apply(describe, axis=1, style=".0%")}
+    shares = {"Share of best found": table.apply(describe, axis=1, style=".0%")}
     return pd.DataFrame(shares | {k: v.transpose(*dims).to_series() for k, v in columns.items()})

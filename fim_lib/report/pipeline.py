@@ -27,19 +27,19 @@ from fim_lib.store.scheduling import INTERRUPTED
 from fim_lib.store.store import read_json, write_json
 from fim_lib.store.study import Study
 
-# The report's order. A user's own notebooks follow, and then the closing one.
-FOLDERS = ["paper", "ablations", "studies", "explore"]
-SUMMARY, CLOSING = "summary", "departures_and_limits"
+# The report's order. CLOSING ends its body and opens the appendix; a user's notebooks come last.
+SUMMARY, CLOSING = "paper/summary.ipynb", "paper/departures_and_limits.ipynb"
+ORDER = [SUMMARY, "paper", "ablations", CLOSING, "studies", "extend", "explore"]
 
 
 def find_notebooks(root: Path) -> list[Path]:
     """Every notebook under notebooks/ but the benchmark, in the report's order."""
     folder = root / "notebooks"
 
-    def place(path: Path) -> tuple[int, int, Path]:
-        top = path.relative_to(folder).parts[0]
-        end = {SUMMARY: -1, CLOSING: 1}.get(path.stem, 0) if top == "paper" else 0
-        return end, FOLDERS.index(top) if top in FOLDERS else len(FOLDERS), path
+    def place(path: Path) -> tuple[int, Path]:
+        name = path.relative_to(folder)
+        keys = [key for key in (name.as_posix(), name.parts[0]) if key in ORDER]
+        return ORDER.index(keys[0]) if keys else len(ORDER), path
 
     found = [
         path
@@ -125,9 +125,11 @@ def gather_figures(executed: Iterable[Path], folder: Path, figures: Path) -> Non
     owners = read_json(figures / "sources.json")
     for name, makers in made.items():
         owners[name] = owners[name] if owners.get(name) in makers else next(iter(makers))
-        for file in (f"{name}.pdf", f"{name}.png"):
-            with atomic(figures / file) as scratch:
-                shutil.copyfile(makers[owners[name]].with_name(file), scratch)
+        new, old = makers[owners[name]], figures / f"{name}.pdf"
+        same = old.exists() and rendering.alike(new.with_suffix(".png"), old.with_suffix(".png"))
+        for suffix in [".txt"] if same else [".txt", ".pdf", ".png"]:
+            with atomic(old.with_suffix(suffix)) as scratch:
+                shutil.copyfile(new.with_suffix(suffix), scratch)
         for other in makers.keys() - {owners[name]}:
             print(f"{owners[name]} has the figure name {name!r}, so see {makers[other]}")
     write_json(figures / "sources.json", dict(sorted(owners.items())))
@@ -155,7 +157,7 @@ def run(profile: str, mode: str = "") -> None:
     reports = study.output / "reports" if published else study.reports
     folder = study.reports / "notebooks"
     # The summary draws on the other notebooks' runs, so it is executed after them.
-    order = sorted(notebooks, key=lambda one: one.stem in (SUMMARY, CLOSING))
+    order = sorted(notebooks, key=lambda one: one.match(SUMMARY))
     work = joblib.delayed(partial(execute, root=study.root, folder=folder))
     with FileLock(f"{study.store.staging}.lock") if mode else nullcontext():
         if mode:

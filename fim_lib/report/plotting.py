@@ -11,7 +11,7 @@ import seaborn as sns
 import xarray as xr
 from matplotlib.axes import Axes
 
-from fim_lib.analysis.statistics import interval
+from fim_lib.analysis.statistics import interval, ratio_interval
 from fim_lib.analysis.summary import metric_label
 
 COLUMN, PAGE = 3.5, 7.16  # inches
@@ -38,6 +38,8 @@ LABELS = {
     "feasible_energy_efficiency": "Feasible EE (bit/J/Hz)",
     "energy_efficiency": "EE (bit/J/Hz)",
     "score": "Noiseless feasible EE (bit/J/Hz)",
+    "score_sum_rate": "Noiseless sum rate (bit/s/Hz)",
+    "score_total_power": "Noiseless total power (W)",
     "sum_rate": "Sum rate (bit/s/Hz)",
     "total_power": "Total power (W)",
     "feasible": "Feasible share (0 to 1)",
@@ -45,6 +47,14 @@ LABELS = {
     "gradient_ratio": "‖∇A‖/‖∇J‖ (dimensionless)",
     "episode": "Training time (episodes)",
     "scored_episode": "Training time (episodes)",
+}
+TERMS = {  # of the reward
+    "energy_efficiency": "EE",
+    "sic": "SIC (3b)",
+    "users_per_subcarrier": "users (3c)",
+    "power": "power (3d)",
+    "scattering": "scattering (3g)",
+    "min_rate": "minimum rate",
 }
 
 sns.set_theme(
@@ -60,6 +70,7 @@ sns.set_theme(
         "axes.grid": True,
         "grid.color": "0.92",
         "lines.linewidth": 1.2,
+        "legend.handlelength": 2.8,  # long enough to show each pattern of dashes
         "lines.markersize": 3.5,
         **dict.fromkeys(["font.size", "axes.labelsize", "axes.titlesize"], 8),
         **dict.fromkeys(["xtick.labelsize", "ytick.labelsize"], 7),
@@ -105,14 +116,19 @@ def axis_label(values: xr.DataArray) -> str | None:
     return None if values.name is None else f"{metric_label(values)} ({unit})"
 
 
-def curves(axes: Axes, values: xr.DataArray, x: str, hue: str, over: str = "draw") -> None:
-    """One line per `hue`: the mean over seeds or draws, in its 95% band."""
-    band = interval(values, over)
+def curves(
+    axes: Axes, values: xr.DataArray, x: str, hue: str, over: str = "draw", relative_to: Any = None
+) -> None:
+    """One line per `hue`: the mean over seeds or draws, or a ratio of means, in its 95% band."""
+    band = (
+        interval(values, over) if relative_to is None else ratio_interval(values, relative_to, over)
+    )
     for label, look in looks(values[hue]).items():
         one = band.sel({hue: label}).dropna(x, how="all")
         look = look if one.sizes[x] <= 15 else look | {"marker": None}
         line = one["mean"].to_series()
-        sns.lineplot(x=line.index, y=line.values, label=str(label), ax=axes, mew=0, **look)
+        name = TERMS.get(label, label) if hue == "term" else label
+        sns.lineplot(x=line.index, y=line.values, label=str(name), ax=axes, mew=0, **look)
         axes.fill_between(one[x], one["low"], one["high"], color=look["color"], alpha=0.15, lw=0)
     axes.set(xlabel=LABELS.get(x, x), ylabel=axis_label(values))
 
@@ -121,12 +137,13 @@ def optimum_lines(axes: Axes, optimum: xr.DataArray, hue: str | None = None) -> 
     """The solver's mean over seeds as a level line; one per `hue` where the systems differ."""
     means = optimum.mean("seed")
     shared = hue is None or float(means.max() - means.min()) < 1e-9
-    axes.plot([], [], color="black", lw=0.7, label="best found")
     if shared:
-        axes.axhline(float(means.mean()), color="black", lw=0.7)
+        axes.axhline(float(means.mean()), color="black", lw=0.7, label="best found")
     else:
-        for label, look in reversed(looks(means[hue]).items()):
-            axes.axhline(float(means.sel({hue: label})), color=look["color"], lw=0.7)
+        levels, colours = means.to_series(), palette(means[hue])
+        for _, same in levels.groupby(levels.round(6), sort=False):
+            label = f"best found: {', '.join(map(str, same.index))}"
+            axes.axhline(same.iloc[0], color=colours[same.index[0]], lw=0.7, label=label)
     axes.update_datalim([(0, float(means.max()))], updatex=False)
     axes.autoscale_view()
     axes.legend()
@@ -146,7 +163,6 @@ def shared_legend(figure: Any, panels: Any = None, columns: int = 6) -> None:
 
 def seeds_note(study: Any, optimum: bool = True) -> str:
     """The sentence that ends a learning curve's caption."""
-    return (
-        f"{study.training.protocol.capitalize()}-channel protocol; means of {len(study.seeds)} "
-        "seeds in 95% bands."
-    ) + optimum * " Thin level lines are the solver's, on the same channels."
+    channels = "one channel" if study.training.protocol == "fixed" else "fresh channels"
+    note = f"Means of {len(study.seeds)} seeds, each on {channels} of its own, in 95% bands."
+    return note + optimum * " Thin level lines are the solver's best found on the same channels."

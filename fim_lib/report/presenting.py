@@ -1,12 +1,37 @@
 """Figures, text and tables as a notebook shows them and the report takes them up."""
 
+import html
+import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from fim_lib.io.files import atomic
+
+HEADINGS = {  # of `summarise`'s columns; {} is the metric's unit
+    "low": "95% from",
+    "high": "95% to",
+    "difference": "Paired difference{}",
+    "difference_low": "Difference from",
+    "difference_high": "Difference to",
+    "baseline": "Baseline",
+    "share_of_optimum": "Share of best found",
+    "feasible_share": "Feasible share",
+    "seconds_per_draw": "Time per draw (s)",
+    "error": "Error",
+}
+
+
+def note(text: str) -> None:
+    """Tell the user what is going on: in grey in Jupyter, which shows standard error as a fault."""
+    if not type(sys.stderr).__module__.startswith("ipykernel") or os.getenv("FIM_FIGURES"):
+        return print(text, file=sys.stderr, flush=True)  # `make` passes it to the terminal.
+    from IPython.display import display
+
+    display({"text/html": f'<small style="opacity: 0.7">{html.escape(text)}</small>'}, raw=True)
 
 
 def say(markdown: str) -> None:
@@ -17,7 +42,9 @@ def say(markdown: str) -> None:
 
 
 def as_text(value: object) -> str:
-    """A value as Markdown that shows it literally."""
+    """A value as Markdown that shows it literally, unless it is an `IPython.display.Markdown`."""
+    if hasattr(value, "_repr_markdown_"):
+        return value._repr_markdown_()
     text = f"{value:.3g}" if isinstance(value, float) and abs(value) < 1000 else str(value)
     text = f"{value:,.0f}" if isinstance(value, float) and abs(value) >= 1000 else text
     if re.match(r"([-+=/]|\d+\.) ", text):  # Typst would start a list; a word joiner is invisible.
@@ -32,20 +59,37 @@ def markdown_table(table: pd.DataFrame) -> str:
     header = [" ".join(map(str, name)) if isinstance(name, tuple) else name for name in table]
     rows = (table if counting else table.reset_index(allow_duplicates=True)).astype(object).values
     cells = [[as_text(cell) for cell in row] for row in [labels + header, *rows]]
+    shown = [[re.sub(r"\]\(.*?\)", "", cell) for cell in row] for row in cells]
     # The length of each rule tells the report how to share the page's width.
-    rules = ["-" * (min(max(map(len, column)), 40) + 4) for column in zip(*cells, strict=True)]
+    rules = ["-" * (min(max(map(len, column)), 40) + 4) for column in zip(*shown, strict=True)]
     return "\n".join(f"| {' | '.join(row)} |" for row in [cells[0], rules, *cells[1:]])
 
 
-def show_table(table: pd.DataFrame) -> None:
-    """Show a table, with numbers to three digits."""
-    say(markdown_table(table))
+def show_table(table: pd.DataFrame, caption: str = "") -> None:
+    """Show a table, with numbers to three digits. `summarise`'s headings become words."""
+    if {"metric", "label", "units"} <= (about := table.attrs).keys():
+        unit = f" ({about['units'][about['metric']]})".replace(" (1)", "")
+        words = {name: heading.format(unit) for name, heading in HEADINGS.items()}
+        words[about["metric"]] = about["label"] + unit
+        rows = about["metric"] in table.index and about["metric"] not in table
+        table = table.rename(words, axis=0 if rows else 1)
+    say(markdown_table(table) + f"\n\nTable: {caption}" * bool(caption))
 
 
-def show_figure(figure: Any, folder: Path, name: str, caption: str) -> None:
-    """Save a figure as PDF and PNG, and show it with its caption."""
+def _alt_text(figure: Any) -> str:
+    """What each panel plots, for a reader who cannot see it."""
+    panels = (
+        f"{axes.get_ylabel() or 'Values'} against {axes.get_xlabel() or 'position'}"
+        + "".join(f"; {label}" for label in axes.get_legend_handles_labels()[1])
+        for axes in figure.axes
+    )
+    return ". ".join(dict.fromkeys(panels))
+
+
+def show_figure(figure: Any, folder: Path, name: str, caption: str, results: dict) -> None:
+    """Save a figure as PDF and PNG beside the list of its `results`, and show it."""
     import matplotlib.pyplot as plt
-    from IPython.display import Image, display
+    from IPython.display import Image, Markdown, display
 
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise ValueError(
@@ -56,8 +100,11 @@ def show_figure(figure: Any, folder: Path, name: str, caption: str) -> None:
         figure.savefig(scratch, metadata={"CreationDate": None})
     with atomic(folder / f"{name}.png") as scratch:
         figure.savefig(scratch, dpi=150)
-    inches = float(figure.get_figwidth())
-    picture = Image((folder / f"{name}.png").read_bytes(), width=round(130 * inches))
-    display(picture, metadata={"inches": inches})
+    with atomic(folder / f"{name}.txt") as scratch:
+        scratch.write_text("".join(f"{k}.nc\t{v}\n" for k, v in results.items()), encoding="utf-8")
+    inches, alt = float(figure.get_figwidth()), _alt_text(figure)
+    picture = Image((folder / f"{name}.png").read_bytes(), width=round(130 * inches), alt=alt)
+    about = {"name": name, "caption": caption, "alt": alt, "results": len(results)}
+    display(picture, metadata={"inches": inches, **about})
     plt.close(figure)
-    say(f"*{caption}*")
+    display(Markdown(f'<a id="{name}"></a>*{caption}*'), metadata={"repeats_caption": True})

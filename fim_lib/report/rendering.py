@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -15,10 +16,12 @@ import nbformat
 import pandocfilters as pandoc
 import pypandoc
 import typst
+from PIL import Image, ImageChops
 
 from fim_lib.io.files import atomic
+from fim_lib.report.presenting import as_text
 
-TITLE = "FIM, STAR-BD-RIS and NOMA with AIW-Meta-SAC: a replication"
+TITLE = "Energy efficiency with a flexible metasurface and a meta-learning agent: a replication"
 
 # Text from notebooks is Markdown and mathematics only: raw HTML or Typst in it stays text.
 READER = "markdown-raw_html-raw_tex-raw_attribute-citations-implicit_figures-yaml_metadata_block"
@@ -39,8 +42,12 @@ body { max-width: 54em; font-family: Georgia, serif; line-height: 1.45; }
 table { font-size: 0.85em; display: table; width: 100%; }
 td, th { padding: 0.2em 0.5em; text-align: left; vertical-align: top; }
 tbody tr:nth-child(even) { background: #f2f2f2; }
-img { display: block; margin: auto; zoom: 1.2; }
-h2 { margin-top: 2em; border-bottom: 1px solid #ccc; }
+figure { margin: 1.5em 0; }
+figure, math[display="block"] { overflow-x: auto; }
+figure img { display: block; margin: auto; zoom: 1.2; }
+figcaption, caption { font-size: 0.85rem; text-align: left; position: sticky; left: 0; }
+code { white-space: pre-wrap; overflow-wrap: anywhere; }
+@media (max-width: 700px) { table { display: block; } figure img { max-width: none; zoom: 1; } }
 </style>"""
 
 PAGE = {"papersize": "a4", "margin": {"x": "1.4cm", "y": "1.8cm"}, "fontsize": "10pt"}
@@ -51,24 +58,40 @@ LAYOUT = """#set document(date: none)  // The same results give the same file.
 #show table: set par(justify: false)
 #show table.cell: set align(left)
 #show table.cell.where(y: 0): strong
-#show figure: it => layout(page => {
-  set block(breakable: measure(it, width: page.width).height > 12cm)
-  it
-})
-#show box: it => if it.body != none and it.body.func() == image {
-  block(width: 100%, sticky: true, align(center, it.body))
-} else { it }
+#show link: set text(rgb("#0b4f8a"))
+#set figure(numbering: none)  // The captions hold their numbers, as in the HTML.
+#show figure.caption: it => block(width: 100%, sticky: true, align(left, text(9pt, it.body)))
+#show figure.where(kind: table): set block(breakable: true)
+#show figure: it => context {  // A tall table breaks and a tall picture floats, so pages stay full.
+  let height = measure(it, width: 18cm).height
+  if it.kind == table { block(width: 100%, breakable: height > 6cm, it) }
+  else if height > 10cm { place(auto, float: true, it) } else { it }
+}
 """
 
 
-def sections(notebook: Path, pictures: Path) -> Iterator[str]:
-    """A notebook's reported Markdown. Its pictures are written to the folder `pictures`."""
+def alike(new: Path, old: Path) -> bool:
+    """Whether two pictures differ only as another processor's rounding would make them."""
+    try:
+        with Image.open(new) as first, Image.open(old) as second:
+            change = ImageChops.difference(first.convert("RGB"), second.convert("RGB"))
+            return first.size == second.size and max(change.tobytes()) <= 4
+    except OSError:
+        return False
+
+
+def sections(notebook: Path, pictures: Path, figures: Path = Path()) -> Iterator[str]:
+    """A notebook's reported Markdown. Its pictures are written to the folder `pictures`.
+
+    A picture that is `alike` to the one of its name in `figures` is replaced by that one.
+    """
 
     def stored(content: bytes, suffix: str) -> Path:
         path = pictures / f"{len(list(pictures.iterdir()))}{suffix}"
         path.write_bytes(content)
         return path
 
+    source = as_text(notebook.as_posix().rpartition("notebooks/")[2])
     for cell in nbformat.read(notebook, as_version=4).cells:
         if "report" not in cell.metadata.get("tags", []):
             continue
@@ -78,20 +101,32 @@ def sections(notebook: Path, pictures: Path) -> Iterator[str]:
         if cell.cell_type == "markdown":
             yield cell.source
         for output in cell.get("outputs", []):
-            data = output.get("data", {})
+            data, about = output.get("data", {}), output.get("metadata", {})
             if "image/png" in data:
                 path = stored(base64.b64decode(data["image/png"]), ".png")
-                yield f"![](<{path.as_posix()}>){{width={output.metadata.get('inches', 5)}in}}"
-            elif "text/markdown" in data:
+                name, used = about.get("name", ""), about.get("results")
+                if alike(path, figures / f"{name}.png"):
+                    shutil.copyfile(figures / f"{name}.png", path)
+                files = (
+                    f"; its result files ({used}) are listed in `figures/{name}.txt`"
+                    if used
+                    else ""
+                )
+                yield (
+                    f'::: {{figure="{name}"}}\n![{as_text(about.get("alt") or source)}]'
+                    f"(<{path.as_posix()}>){{width={about.get('inches', 5)}in}}\n\n"
+                    f"{about.get('caption', '')} *Drawn by {source}{files}.*\n\n:::"
+                )
+            elif "text/markdown" in data and not about.get("repeats_caption"):
                 yield data["text/markdown"]
 
 
-def _document(notebook: Path, scratch: Path, prefix: str) -> dict[str, Any]:
+def _document(notebook: Path, scratch: Path, prefix: str, figures: Path) -> dict[str, Any]:
     """A notebook's part of the report as pandoc's tree, with its pictures copied to `scratch`.
 
-    Its headings' anchors start with `prefix`. A link to one of them works, and any other is text.
+    Its headings' anchors start with `prefix`.
     """
-    text = "\n\n".join(sections(notebook, scratch))
+    text = "\n\n".join(sections(notebook, scratch, figures))
     text = EQUATION.sub(lambda found: f"$${found[0]}$$" if found[2] else found[0], text)
     document = json.loads(pypandoc.convert_text(text, "json", READER, verify_format=False))
     run = nbformat.read(notebook, as_version=4).metadata.get("papermill", {})
@@ -104,9 +139,8 @@ def _document(notebook: Path, scratch: Path, prefix: str) -> dict[str, Any]:
     def portable(kind: str, value: Any, *_: Any) -> Any:
         if kind == "Header":
             value[1][0] = prefix + value[1][0]
-        if kind == "Link" and (target := unquote(value[2][0])).startswith("#"):
-            found = anchors.get(target)
-            return pandoc.Link(*value[:2], [found, ""]) if found else value[1]
+        if kind == "Link":
+            value[2][0] = anchors.get(unquote(value[2][0]), value[2][0])
         if kind == "Math":
             for pattern, replacement in TEX.items():
                 value[1] = re.sub(pattern, replacement, value[1])
@@ -122,12 +156,50 @@ def _document(notebook: Path, scratch: Path, prefix: str) -> dict[str, Any]:
     return pandoc.walk(document, portable, "", {})
 
 
+def _numbered(document: dict[str, Any]) -> dict[str, Any]:
+    """Number the figures and tables. A table without a caption takes its section's heading.
+
+    A link that ends in #name shows that figure's number. One that would lead nowhere is text.
+    """
+    figures, tables, heading = count(1), count(1), list[Any]()
+    numbers: dict[str, int] = {}
+    anchors = set()
+
+    def caption(label: str, blocks: list[Any]) -> list[Any]:
+        words = [word for block in blocks for word in block["c"]] or heading
+        return [None, [pandoc.Plain([pandoc.Strong([pandoc.Str(label)]), pandoc.Space(), *words])]]
+
+    def number(kind: str, value: Any, *_: Any) -> Any:
+        if kind == "Header":
+            heading[:] = [*value[2], pandoc.Str(".")]
+            anchors.add(f"#{value[1][0]}")
+        if kind == "Table":
+            value[1] = caption(f"Table {next(tables)}.", value[1][1])
+        if kind != "Div" or (name := dict(value[0][2]).get("figure")) is None:
+            return None
+        numbers.setdefault(name, n := next(figures))
+        picture, *text = value[1]
+        about = [[f"figure-{n}", [], []], caption(f"Figure {n}.", text)]
+        return {"t": "Figure", "c": [*about, [pandoc.Plain(picture["c"])]]}
+
+    def link(kind: str, value: Any, *_: Any) -> Any:
+        if kind != "Link" or value[2][0] in anchors or re.match(r"\w+:", value[2][0]):
+            return None
+        n = numbers.get(value[2][0].partition("#")[2] or "#")
+        words = [pandoc.Str(f"Figure\u00a0{n}")]
+        return pandoc.Link(value[0], words, [f"#figure-{n}", ""]) if n else value[1]
+
+    return pandoc.walk(pandoc.walk(document, number, "", {}), link, "", {})
+
+
 def render(notebooks: Iterable[Path], folder: Path) -> None:
     """Write report.html and report.pdf in `folder`."""
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        parts = [_document(one, scratch, f"part{i}-") for i, one in enumerate(notebooks)]
-        whole = json.dumps(parts[0] | {"blocks": [b for part in parts for b in part["blocks"]]})
+        figures = folder / "figures"
+        parts = [_document(one, scratch, f"part{i}-", figures) for i, one in enumerate(notebooks)]
+        blocks = [block for part in parts for block in part["blocks"]]
+        whole = json.dumps(_numbered(parts[0] | {"blocks": blocks}))
 
         def convert(form: str, header: str, *options: str) -> str:
             common = ["-s", f"--metadata=title:{TITLE}", f"--variable=header-includes:{header}"]

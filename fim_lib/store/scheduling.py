@@ -23,8 +23,9 @@ from tqdm import tqdm
 from fim_lib.learning.algorithm import bytes_per_run, seconds_per_run
 from fim_lib.learning.execution import choose_device, seconds_per_stack
 from fim_lib.model.memory import require_memory
+from fim_lib.report.presenting import note
 from fim_lib.store.jobs import Job, perform
-from fim_lib.store.store import Store, note, read_checkpoint, write_checkpoint
+from fim_lib.store.store import Store, read_checkpoint, write_checkpoint
 from fim_lib.store.workers import here, pool
 
 STACK_BYTES = 1.2e9  # Keeps a checkpoint quick to write and to send.

@@ -9,7 +9,6 @@ import json
 import math
 import os
 import shutil
-import sys
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ import xarray as xr
 from pydantic import BaseModel
 
 from fim_lib.io.files import DamagedFileError, atomic, load, save
+from fim_lib.report.presenting import note
 from fim_lib.store.jobs import Checkpoint, Job, Work, comparison, compute, thinned
 
 SAME_MACHINE, ANY_MACHINE = 1e-5, 2e-3  # How closely a sample must agree, as a share.
@@ -28,11 +28,6 @@ SAMPLE_DRAWS = 8
 
 class StaleResultError(RuntimeError):
     """The code that computed a committed result has changed."""
-
-
-def note(text: str) -> None:
-    """Tell the user what is going on."""
-    print(text, file=sys.stderr, flush=True)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -21,7 +21,7 @@ from fim_lib.store.fingerprint import library
 from fim_lib.store.jobs import Job, Work
 from fim_lib.store.profile import SHIPPED, find_profile, read_profile
 from fim_lib.store.scheduling import results_of
-from fim_lib.store.store import Store, note
+from fim_lib.store.store import Store
 
 SCORING = {"protocol", "score_draws", "change", "channels"}  # These decide a score's draws.
 
@@ -89,6 +89,7 @@ class Study:
         committed, local = self.root / "results" / self.name, self.output / "results" / "local"
         self.store = Store(committed, local, recompute)
         self.reports = self.output / "reports" / "local" / self.name
+        self._read: dict[str, str] = {}  # The results so far, which each figure lists.
 
     def train(
         self,
@@ -159,9 +160,9 @@ class Study:
         """Show a figure with its caption, and save it as PDF and PNG under reports/local/."""
         gathering = os.environ.get("FIM_FIGURES")  # `make` gathers each notebook's figures.
         folder = Path(gathering or self.reports / "figures")
-        presenting.show_figure(figure, folder, name, caption)
+        presenting.show_figure(figure, folder, name, caption, self._read)
         if not gathering:
-            note(f"Saved {folder / name}.pdf and .png.")
+            presenting.note(f"Saved {folder / name}.pdf and .png.")
 
     say = staticmethod(presenting.say)
     table = staticmethod(presenting.show_table)
@@ -194,5 +195,6 @@ class Study:
     def _results(self, wanted: list[Job]) -> list[xr.Dataset]:
         if not wanted:
             raise ValueError("nothing to compute: give at least one curve, system and method")
+        self._read |= {job.name: job.work.label for job in wanted if job.work.storable}
         where = self.workers, self.cluster, self.device, self.checkpoint_seconds
         return results_of(wanted, self.store, *where)

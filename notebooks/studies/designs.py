@@ -8,8 +8,8 @@ ARRAYS = {"FIM": {}, "rigid": {"morphing_range_wavelengths": 0}}
 SURFACES = {"STAR": "star", "split": "split", "D-RIS": "reflect", "no RIS": "none"}
 
 
-def optimum(study: fim.Study, changes: dict, over: str) -> xr.DataArray:
-    """The optimum's EE for each of `changes`, with each array and surface, on paired draws."""
+def best_found(study: fim.Study, changes: dict, over: str) -> xr.DataArray:
+    """The best EE found for each of `changes`, with each array and surface, on paired draws."""
     systems = {
         (value, array, surface): study.system.replace(ris=ris, **shape, **change)
         for value, change in changes.items()
