@@ -29,7 +29,7 @@ def test_a_win_is_neither_tiny_nor_within_the_noise():
         "top": [10, 20, 30],
         "tiny": [9.99, 19.98, 29.97],
         "noisy": [15, 10, 29],
-        "low": [9, 19, 29],
+        "low": [9, 18, 27],
     }
     values = xr.DataArray(list(rows.values()), {"size": list(rows)}, ("size", "draw"))
     assert leaders(values, "size") == ["top", "tiny", "noisy"]

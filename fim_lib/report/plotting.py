@@ -26,10 +26,9 @@ FIXED = {
     **dict.fromkeys(["AIW-Meta-SAC", "rate 0.0001", "4 users", "STAR", "star", "NOMA", "noma"], 0),
     **dict.fromkeys(["Meta-DDPG", "OMA", "oma"], 1),
     **dict.fromkeys(["D-RIS", "reflect", "SDMA", "sdma", "unfolded"], 2),
-    **dict.fromkeys(["no RIS", "none", "DDPG", "SB3 PPO"], 3),
-    **dict.fromkeys(["SAC", "split", "SB3 SAC"], 4),
-    "zero-forcing": 4,
-    "random surfaces": 5,
+    **dict.fromkeys(["no RIS", "none", "DDPG", "SB3 PPO", "sic"], 3),
+    **dict.fromkeys(["SAC", "split", "SB3 SAC", "zero-forcing", "power"], 4),
+    **dict.fromkeys(["random surfaces", "min_rate"], 5),
     "random": 6,
     "solver": 7,
 }
