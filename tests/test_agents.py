@@ -78,7 +78,7 @@ def test_each_agent_improves_in_the_real_environment(agent):
     settings = META_TD3 if agent == "meta_td3" else {"agent": agent}
     settings = settings | {"seeds": [0, 1], "hidden": 32, "scores": 1, "device": "cpu"}
     rates = {"actor_learning_rate": 3e-4, "critic_learning_rate": 3e-3}
-    learned = fim.train(system, **settings, **rates, episodes=125, updates_per_episode=4).history
+    learned = fim.train(system, **settings, **rates, episodes=100, updates_per_episode=4).history
     control = fim.train(system, **settings, episodes=1, updates_per_episode=0).history
     after, before = (float((x.score / x.optimum).mean()) for x in (learned, control))
     assert after > before + (1 - before) / 3

@@ -223,6 +223,24 @@ def test_bad_requests_are_refused_by_name(settings, error, message):
         train(**settings)
 
 
+@pytest.mark.filterwarnings("error:training runs")
+@pytest.mark.parametrize(("agent", "execution"), [("meta_sac", "eager"), ("ddpg", "traced")])
+def test_an_episode_stays_on_its_device_and_never_reads_a_value_back(agent, execution, monkeypatch):
+    """Torch's meta device holds no data, so a stray CPU tensor or an `.item()` raises."""
+
+    class OnMeta(torch.Generator):
+        device = torch.device("meta")
+
+        def __new__(cls, _):
+            return super().__new__(cls)
+
+    monkeypatch.setattr(torch, "Generator", OnMeta)
+    training = fim.Training(agent=agent, execution=execution, **TINY | {"scores": 4})
+    one = trainer(training, device="meta", system=SYSTEM.replace(min_rate=1))
+    one.episode()
+    assert {tensor.device.type for tensor in one.state().values()} == {"meta"}
+
+
 @needs_gpu
 @pytest.mark.parametrize(("changes", "settings"), [({}, {}), *VARIANTS])
 def test_cuda_graphs_give_the_plain_episodes_and_updates(changes, settings):

@@ -51,7 +51,7 @@ class Adam(nn.Module):
             lr=self.rate, beta1=0.9, beta2=self.beta2, eps=1e-8, weight_decay=0, amsgrad=False,
             maximize=False, foreach=False, differentiable=True,  # This form can be traced.
         )  # fmt: skip
-        self.steps += 1
+        self.steps.add_(1)
 
 
 class Agent(nn.Module):

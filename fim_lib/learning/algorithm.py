@@ -208,6 +208,8 @@ def bytes_per_run(system: System, training: Training) -> int:
 def seconds_per_run(system: System, training: Training) -> float:
     """A rough cost on one core: (16) at a typical speed, plus the overhead of small tensors."""
     products = _weight_count(Environment(system, training)) * training.batch_size
-    update = (1 + training.meta) * (1e-4 + 1.3e-10 * products)
-    episode = training.updates_per_episode * update + training.steps_per_episode * 2e-4
-    return training.episodes * episode
+    execution = choose_execution(training, torch.device("cpu"))
+    start, overhead = {"eager": (0, 4e-3), "traced": (2, 1e-3), "compiled": (8, 5e-5)}[execution]
+    update = (1 + training.meta) * (overhead + 9e-11 * products)
+    episode = training.updates_per_episode * update + training.steps_per_episode * 2.5e-4
+    return start + training.episodes * episode

@@ -16,8 +16,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fim_lib.learning.settings import Training
 
-TRACE_FROM, COMPILE_FROM = 500, 5000  # updates in a run, from which each repays its start-up
-COMPILER = {
+TRACE_FROM, COMPILE_FROM = 150, 2500  # updates in a run, from which each repays its start-up
+VIEWS = {f"aten.{name}.default" for name in ("detach", "expand", "view", "_unsafe_view")}
+COMPILER: dict[str, Any] = {
     "deterministic": True,  # With the next, or Adam's powers are computed anew for every weight.
     "realize_reads_threshold": 0,
     "pattern_matcher": False,  # It would move each bias out of a fused loop and into BLAS.
@@ -77,7 +78,7 @@ def flushed_denormals() -> Iterator[None]:
 def trace(
     function: Callable[..., Any], example: Sequence[Tensor], own: bool, stacked: bool = False
 ) -> GraphModule | None:
-    """The tensor operations of `function`, each repeated one merged, or None if they can vary.
+    """The tensor operations of `function`, less repeated and idle ones, or None if they can vary.
 
     Tracing uses tensors without values, so it changes nothing and reading a value is an error.
     A `stacked` example has an axis of runs, and the trace takes all of them at once.
@@ -98,7 +99,7 @@ def trace(
     earlier: dict[str, torch.fx.Node] = {}
     for node in module.graph.nodes:
         random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if node.target is torch.ops.aten.detach.default:
+        if str(node.target) in VIEWS and node.meta["val"].shape == node.args[0].meta["val"].shape:
             node.replace_all_uses_with(node.args[0])
         elif not (random or node.is_impure()):
             same = earlier.setdefault(repr((node.target, node.args, node.kwargs)), node)
@@ -119,11 +120,14 @@ def compile_trace(module: GraphModule, example: Sequence[Tensor]) -> Callable[..
     key = _identity(module)
     if key not in _compiled:
         cuda = [example[0].device] if example[0].is_cuda else []
+        copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        written = {node.args[0] for node in copies}  # A trial call compiles, on copies of these.
+        inputs = zip(module.graph.find_nodes(op="placeholder"), example, strict=True)
         try:
             options = COMPILER | {"cpp_wrapper": not cuda}  # No Python between the kernels.
             compiled = torch.compile(module, fullgraph=True, dynamic=False, options=options)
             with torch.random.fork_rng(cuda):
-                compiled(*(tensor.clone() for tensor in example))
+                compiled(*(x.clone() if node in written else x for node, x in inputs))
         except Exception as error:
             reason = str(error).splitlines()[0][:200]
             warnings.warn(f"training runs uncompiled, and so slower ({reason})", stacklevel=2)

@@ -58,7 +58,8 @@ class Actor(nn.Module):
         outputs = action_size * (2 if self.soft else 1)
         if training.actor is None:  # Ours holds the offset in its last bias.
             self.network: Any = mlp(observation_size, *training.hidden, outputs, last_scale=0.1)
-            self.network[-1].bias.data[action_size:] += self.log_std_offset
+            *_, last_bias = self.network.parameters()
+            last_bias.data[action_size:] += self.log_std_offset
             self.log_std_offset = 0.0
         else:
             self.network = build(training.actor, observation_size, outputs)

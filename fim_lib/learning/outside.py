@@ -110,8 +110,11 @@ class BudgetSpent(BaseException):
 class RecordedEnv(FimNomaEnv):
     """One run's environment. It keeps to that run's channels and budget, and fills its history."""
 
+    method: Method
+
     def __init__(self, system: System, training: Training, seed: int, history: History, run: int):
         super().__init__(system, **_settings(training))
+        # The channels also follow the settings that only a run has, such as `change`.
         self.batch.core.training = self.batch.core.draws.training = self.budget = training
         self.run_seed, self.history, self.run, self.steps = seed, history, run, 0
 
@@ -136,8 +139,6 @@ class RecordedEnv(FimNomaEnv):
         links = downlinks(self.system, channels, self.method(self.system, channels))
         each = [mean_outcomes(self.system, x.metrics(), len(x.sum_rate)) for x in links]
         self.history.scores[self.history.scored.index(episode), self.run] = torch.cat(each).mean(0)
-
-    method: Method
 
 
 class OutsideTrainer:
