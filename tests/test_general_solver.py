@@ -9,6 +9,7 @@ import torch
 import xarray as xr
 from oracles import enumerate_slsqp
 from scipy.optimize import minimize_scalar
+from test_objectives import utility
 from test_solve import DEFAULT, LINK, solved
 
 import fim_lib as fim
@@ -100,8 +101,9 @@ def test_an_unreachable_rate_gets_the_closest_attempt():
 def test_a_wider_problem_never_scores_lower_even_after_a_short_search(wide, narrow):
     system = DEFAULT.replace(**wide)
     channels = fim.draw_channels(system, 12)
-    inner = solved(system.replace(**narrow), channels, effort=0.25)
-    assert (solved(system, channels, effort=0.25) >= inner * (1 - 1e-9)).all()
+    quick = partial(fim.solve, effort=0.25)
+    inner = utility(system.replace(**narrow), channels, quick)
+    assert (utility(system, channels, quick) >= inner * (1 - 1e-9)).all()
 
 
 @pytest.mark.parametrize(

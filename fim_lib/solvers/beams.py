@@ -80,12 +80,13 @@ def power_control(gain: Tensor, sinr: Tensor) -> Tensor:
     return torch.linalg.solve_ex(matrix, sinr)[0][..., 0].mT
 
 
-def least_power(rows: Tensor, sinr: Tensor, uplink: Tensor) -> Tensor:
-    """The beams that reach `sinr` with the least power, from a guess at the `uplink` powers.
+def least_power(rows: Tensor, sinr: Tensor) -> Tensor:
+    """The beams that reach `sinr` with the least power, by uplink–downlink duality.
 
-    MMSE filters and power control alternate (Schubert and Boche, 2004).
+    From zero-forcing, MMSE filters and power control alternate (Schubert and Boche, 2004).
     """
-    for _ in range(8):
+    uplink = 1e7 * sinr / (squared(rows).sum(-1) + TINY)
+    for _ in range(10):
         direction = mmse(rows, uplink)
         gain = coupling(rows, direction)
         exact = power_control(gain.mT, sinr)

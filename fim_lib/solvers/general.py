@@ -13,11 +13,11 @@ from torch import Tensor
 
 from fim_lib.model.memory import chunks
 from fim_lib.model.metrics import TOLERANCE, Downlink
-from fim_lib.model.physics import Allocation, Channels
+from fim_lib.model.physics import Allocation, Channels, channel_rows
 from fim_lib.model.system import System
 from fim_lib.model.tensors import mapped
 from fim_lib.solvers import assignment, beams, descent, moves, search, starts
-from fim_lib.solvers.closed_form import closed_form_obstacle
+from fim_lib.solvers.closed_form import closed_form, closed_form_obstacle
 from fim_lib.solvers.descent import Descent
 from fim_lib.solvers.refine import Start, Variables, beams_are_known
 from fim_lib.solvers.search import pick
@@ -189,20 +189,23 @@ def general(
         allocation = mapped(partial(search.choose, odd[None]), chosen, allocation)
     start, state = batch.polish(allocation, first)
 
-    link, lifts = batch.variables.link(batch.channels, start, state.x), 1 + second[0] // 6
-    at, swaps, swapped = link.allocation, max(1, second[0] - 1 - lifts), []
+    link, swapped = batch.variables.link(batch.channels, start, state.x), []
+    at, swaps, lifts = link.allocation, max(1, second[0] - 1), 1 + second[0] // 6
     for place, scheme in enumerate(schemes):
         own = itemgetter(batch.index // count == place)
         if len(user := own(start["user"])):
             there = batch.channels.map(own), mapped(own, at)
             swapped.append(starts.exchanges(scheme, *there, user, swaps))
     near = [at, joined(swapped, 0)]
-    if system.morphing_range_wavelengths:
-        near.append(batch.height_moves(at, state, lifts))
+    if system.morphing_range_wavelengths:  # Where the array morphs, these replace the last swaps.
+        lifted, morphs = batch.height_moves(at, state, lifts), start["span"][:, 0, 0] > 0
+        for old, new in zip(near[1], lifted, strict=True):
+            old[morphs, -new.shape[1] :] = new[morphs]
     if not batch.variables.known:
         near.append(starts.reassigned(system, batch.channels, at))
     elif system.min_rate and beams.nulls(system):
         near.append(starts.on_target(link, start["user"], every=True))
+        batch.offer(near[-1])
     return batch.finish(*batch.polish(joined(near), second, state.share, state.multiplier))
 
 
@@ -213,6 +216,8 @@ def continued(
     height = given.height.clamp(0, system.morphing_range_wavelengths)
     surfaces, simple = (height, moves.align(system, given.scattering)), starts.plain(system)
     fresh = starts.served(simple, *surfaces, *starts.at_surfaces(simple, channels, *surfaces))
+    if not closed_form_obstacle(system):
+        fresh = closed_form(system, channel_rows(system, channels, *surfaces), *surfaces)
     given = given._replace(height=height, scattering=surfaces[1])
     both = joined([given, starts.with_own_variables(system, channels, fresh)])
     batch = Batch(system, channels, both, len(height), record)

@@ -18,6 +18,7 @@ from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
 from fim_lib.model.tensors import mapped
 from fim_lib.solvers import descent, general, moves, search, starts
+from fim_lib.solvers.beams import nulls
 from fim_lib.solvers.closed_form import closed_form_obstacle
 from fim_lib.solvers.refine import Variables
 
@@ -75,17 +76,29 @@ def _regrouped(system: System, allocation: Allocation) -> Allocation:
     return allocation._replace(scattering=cut.diagonal(0, 4, 6).movedim(-1, 4).flatten(3, 4))
 
 
+def _ignore(value: Tensor) -> None:
+    """Record nothing."""
+
+
 def _without_sharing(
-    system: System, channels: Channels, effort: float, best: Allocation
+    system: System, channels: Channels, effort: float, found: Allocation
 ) -> Allocation:
-    """The closed form's optimum for OMA, on the draws where a quick search comes near `best`."""
-    quick = search.search(system, channels, 0.1)
-    ours, theirs = (score(system, channels, one).utility[:, 0] for one in (quick, best))
-    (near,) = (ours > 0.8 * theirs).nonzero(as_tuple=True)
-    if not len(near):
+    """The answer under OMA, on the draws where a quick search comes near the best of `found`.
+
+    The later half of `found` is such a search, if there is no closed form.
+    """
+    alone = system.replace(access="oma")
+    if closed_form_obstacle(alone):
+        halves = mapped(lambda part: part.chunk(2, dim=1)[1], found)
+        quick, share = general.best_of(system, channels, [halves], _ignore), 0.95
+    else:
+        quick, share = search.search(alone, channels, 0.1), 0.8
+    ours, theirs = (score(system, channels, one).feasible_utility.amax(1) for one in (quick, found))
+    near = ours > share * theirs
+    if not near.any():
         return quick
-    found = _optimum(system, channels.map(itemgetter(near)), effort, {})
-    return Allocation(*(old.index_put((near,), new) for old, new in zip(quick, found, strict=True)))
+    exact = _optimum(alone, channels.map(itemgetter(near)), effort, {})
+    return mapped(lambda old, new: old.index_put((near,), new), quick, exact)
 
 
 def _optimum(
@@ -93,7 +106,7 @@ def _optimum(
     channels: Channels,
     effort: float,
     known: dict[System, Allocation],
-    record: general.Record = lambda value: None,
+    record: general.Record = _ignore,
 ) -> Allocation:
     """Solve `system`, keeping the optimum of a narrower problem where that is better."""
     if system in known:
@@ -105,13 +118,11 @@ def _optimum(
         known[system] = search.search(system, channels, effort, rivals, record)
         return known[system]
     found = general.general(system, channels, effort, nested, record)
-    best = general.best_of(system, channels, [found, *rivals], record)
-    alone = system.model_copy(update={"access": "oma"})
-    if nested and not closed_form_obstacle(alone):
-        rival = _without_sharing(alone, channels, effort, best)
-        best = general.best_of(system, channels, [best, rival], record)
-    known[system] = best
-    return best
+    alone = system.replace(access="oma")
+    if nested and general.can_serve(alone) and (nulls(system) or not closed_form_obstacle(alone)):
+        rivals.append(_without_sharing(system, channels, effort, found))
+    known[system] = general.best_of(system, channels, [found, *rivals], record)
+    return known[system]
 
 
 def _trace(system: System, histories: list[list[Tensor]]) -> tuple:
@@ -159,7 +170,7 @@ def solve(
     def rule(tensors: Channels) -> Allocation:
         nonlocal done
         histories.append([])
-        record = histories[-1].append if trace else lambda value: None
+        record = histories[-1].append if trace else _ignore
         best = _optimum(system, tensors, effort, {}, record)
         if given:
             chunk, done = slice(done, done + len(best.beam)), done + len(best.beam)

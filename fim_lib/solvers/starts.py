@@ -45,14 +45,10 @@ def served(
     system: System, height: Tensor, scattering: Tensor, rows: Tensor, found: assignment.Estimate
 ) -> Allocation:
     """The allocation whose beams give an estimate's SINRs, or come near them."""
-    user, sinr, power = found[:3]
-    order = squared(beams.gathered(rows, user)).sum(-1).argsort(dim=2, stable=True)
-    user, sinr, power = (part.gather(2, order) for part in (user, sinr, power))
-    rows = beams.gathered(rows, user)
-    if not nulls(system):
-        beam = beams.superposed(rows, sinr)
-    else:
-        beam = beams.least_power(rows, sinr, power.clamp(max=1e6 * system.max_power_w))
+    order = squared(beams.gathered(rows, found.user)).sum(-1).argsort(dim=2, stable=True)
+    user, sinr = found.user.gather(2, order), found.sinr.gather(2, order)
+    rule = beams.least_power if nulls(system) else beams.superposed
+    beam = rule(beams.gathered(rows, user), sinr)
     height, scattering = (x.expand(*user.shape[:2], *x.shape[2:]) for x in (height, scattering))
     return Allocation(height, *beams.by_user(system, beam, user), scattering)
 
@@ -170,8 +166,8 @@ def on_target(link: Downlink, user: Tensor, every: bool) -> Allocation:
     stretch = stretch if every else torch.where(stretch > 0.99, stretch, 1.0)
     sinr = (link.sinr.log1p() * stretch[..., None]).expm1()
     if nulls(system):
-        rows, beam, sinr = (beams.gathered(x, user) for x in (link.rows, beam, sinr[..., None]))
-        beam = beams.least_power(rows, sinr[..., 0], squared(beam).sum(-1))
+        rows, sinr = (beams.gathered(x, user) for x in (link.rows, sinr[..., None]))
+        beam = beams.least_power(rows, sinr[..., 0])
         return link.allocation._replace(beam=beams.by_user(system, beam, user)[0])
     heard = access.heard(link.interferes, system.sic_residual, link.received).mT
     factor = beams.power_control(link.received * (heard + torch.eye(system.users)), sinr)
