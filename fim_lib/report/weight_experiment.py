@@ -22,7 +22,7 @@ def settings(study: Study) -> dict[str, dict[str, Any]]:
     return {"default": budget, "binding": budget | {"system": tight, "power_range_db": 15}}
 
 
-def compare_weights(study: Study) -> tuple[xr.Dataset, dict[str, tuple[float, ...]]]:
+def compare_weights(study: Study) -> tuple[xr.Dataset, dict[str, Any]]:
     """Histories over `setting` and `weights`, and the tuned weights of each setting."""
     cases = settings(study)
     trials = {

@@ -143,7 +143,7 @@ class Fingerprint:
         """The library's and installed code by name, and the user's own by what it holds."""
         module = isinstance(value, ModuleType)
         home = value.__name__ if module else getattr(value, "__module__", None) or "builtins"
-        package, folder, *_ = *home.split("."), ""
+        package, folder = f"{home}.".split(".")[:2]
         parts = [package, getattr(value, "__qualname__", value.__name__)]
         if isinstance(value, FunctionType):
             parts += [[cell.cell_contents for cell in value.__closure__ or ()]]

@@ -190,9 +190,9 @@ def perform(
     """
     probes = [] if probe is None else [probe_values(function, settings | probe)]
     if stack:
-        seeds, device, before, *timing = stack
+        (system, training), (seeds, device, before, seconds, report) = settings.values(), stack
         probes += json.loads(str(before["probes"])) if before else []
-        state, results = advance(*settings.values(), seeds, device, before, *timing)
+        state, results = advance(system, training, seeds, device, before, seconds, report)
     else:
         state, results = {}, [compute(function, settings)]
     if state:

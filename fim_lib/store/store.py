@@ -99,6 +99,8 @@ def _small(job: Job, result: xr.Dataset) -> xr.Dataset:
     elif job.work.function is comparison:
         repeated = ["objective"] * (job.work.settings["system"].goal.label == "EE")
         result = result.drop_vars(["feasible_energy_efficiency", "feasible_objective", *repeated])
+        for name in [name for name in result if result[name].dtype == float]:
+            result[name] = result[name].astype(np.float32).astype(float)  # This halves the file.
     return result.assign_attrs(probe=job.work.probed)
 
 
@@ -215,7 +217,8 @@ class Store:
     def _stage(self, job: Job, result: xr.Dataset, new: bool = True) -> xr.Dataset:
         if self.mode:
             if new:
-                save(_small(job, result), self.staging / f"{job.name}.nc")
+                result = _small(job, result)  # The figures are those that a clone will draw.
+                save(result, self.staging / f"{job.name}.nc")
             write_json(self.staging / f"{job.name}.json", job.work.code)
         return result
 

@@ -1,7 +1,7 @@
 """`Study`: what a notebook needs from a profile. Stored work goes in, figures and text come out."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -93,7 +93,7 @@ class Study:
 
     def train(
         self,
-        curves: Mapping[Hashable, Mapping[str, Any]],
+        curves: Mapping[Any, Mapping[str, Any]],
         over: str | Sequence[str] = "curve",
         seeds: Iterable[int] | None = None,
     ) -> xr.Dataset:
@@ -110,7 +110,7 @@ class Study:
 
     def sweep(
         self,
-        systems: Mapping[Hashable, System],
+        systems: Mapping[Any, System],
         methods: Mapping[str, Method],
         over: str | Sequence[str] = "case",
         draws: int | None = None,
