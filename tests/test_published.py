@@ -20,8 +20,8 @@ CARRIER = fim.System(
 )
 
 
-def sum_rate(system, channels):
-    metrics = fim.evaluate(system, channels, fim.solve(system, channels))
+def sum_rate(system, channels, effort=1):
+    metrics = fim.evaluate(system, channels, fim.solve(system, channels, effort))
     assert metrics.feasible.all()
     return metrics.sum_rate.values
 
@@ -34,6 +34,22 @@ def test_the_two_user_sum_rates_of_mao_clerckx_and_li_are_reached():
     )
     published = [9.8683, 13.2256, 14.7090, 15.2504]
     np.testing.assert_allclose(sum_rate(system, channels), published, atol=2e-3)
+
+
+@pytest.mark.skipif(not CONNECTED.exists(), reason="needs the draws of Li, Shen and Clerckx's code")
+def test_a_fully_connected_surface_matches_li_shen_and_clerckx():
+    system = CARRIER.replace(ris_elements=32, noise_density_dbm_hz=-80, max_power_w=10**-2.5)
+    channels = fim.channels_from_matrices(
+        system,
+        CONNECTED,
+        bs_ris=("bs_ris", "draw element antenna"),
+        ris_user=("ris_user", "draw element user"),
+        convention={"bs_ris": "physical", "ris_user": "paper"},
+    )
+    theirs = np.load(CONNECTED)["fully_connected_sum_rate"]
+    single, full = (sum_rate(system.replace(group_size=b), channels, 0.24) for b in (1, 32))
+    assert full.mean() >= theirs.mean() * (1 - 1e-4) and (full >= 0.99 * theirs).all()
+    assert (single < full).all()
 
 
 def test_the_cvxpy_baseline_is_feasible_and_near_solve_but_not_above():

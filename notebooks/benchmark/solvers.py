@@ -3,7 +3,6 @@
 Times are processor time on one thread, except in `scale`, which reports wall time on all cores.
 """
 
-import itertools
 import json
 import subprocess
 import sys
@@ -19,7 +18,6 @@ import pandas as pd
 import psutil
 import torch
 import xarray as xr
-from scipy.optimize import minimize
 
 import fim_lib as fim
 from fim_lib.learning.execution import torch_threads
@@ -29,12 +27,6 @@ from fim_lib.solvers import moves, search
 from fim_lib.solvers.closed_form import closed_form
 from fim_lib.solvers.solve import decide
 
-SMALL = fim.System(users_transmit=1, antennas_z=1, ris_elements=2, subcarriers=2, min_rate=2)
-SMALL_CASES = {
-    "NOMA, U=3, N=2": SMALL,
-    "SDMA, U=3, N=2": SMALL.replace(access="sdma"),
-    "OMA, U=3, N=4": SMALL.replace(access="oma", subcarriers=4),
-}
 ALTERNATING = Path(__file__).parents[1] / "studies" / "8_alternating_optimisation.ipynb"
 POLICIES = {"unfolded": {"agent": "unfolded"}, "AIW-Meta-SAC": {}}
 QUALITY, TIMES = "mean share of best known (%)", ["ms per draw, batched", "ms for one draw"]
@@ -186,90 +178,6 @@ def one_draw(draws: int = 9) -> pd.DataFrame:
         seconds = [_seconds(call, channels.isel(draw=[index]))[1] for index in range(draws)]
         rows[name] = {"median (s)": np.median(seconds), "longest (s)": max(seconds)}
     return pd.DataFrame(rows).T.rename_axis("call")
-
-
-def _slsqp(
-    system: fim.System, draw: physics.Channels, assigned: np.ndarray, rng: np.random.Generator
-) -> fim.Allocation:
-    """One run of SLSQP on a STAR system, in NumPy, with all finite differences in one batch."""
-    (direct, bs_ris), ris_user = ([x.numpy() for x in p] for p in draw[:2]), draw.ris_user.numpy()
-    antennas, elements, users = system.antennas, system.ris_elements, system.users
-    side, on = (np.arange(users) >= system.users_transmit).astype(int), assigned.T
-    cuts = np.cumsum([antennas, elements, 2 * elements])
-    others = ~np.eye(users, dtype=bool)
-    sharing = on[:, :, None] & on[:, None] & others & (system.access == "noma")
-
-    def decode(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        height, split, phases, entries = np.split(x, cuts, axis=1)
-        amplitude = np.stack([np.cos(split), np.sin(split)], 1)
-        beam = np.zeros((len(x), *assigned.shape, antennas), complex)
-        beam[:, assigned] = 0.1 * entries.copy().view(complex).reshape(len(x), -1, antennas)
-        return height, beam, amplitude * np.exp(1j * phases.reshape(amplitude.shape))
-
-    def values(x: np.ndarray) -> np.ndarray:
-        height, beam, phi = decode(x)
-        g, big_h = (
-            gain @ (steering * np.exp(1j * slope[..., None] * height[:, None, None]))
-            for gain, steering, slope in (direct, bs_ris)
-        )
-        through = ris_user * phi[:, side, None].conj()
-        rows = (g.swapaxes(1, 2) + through.swapaxes(1, 2) @ big_h.swapaxes(1, 2)).conj()
-        heard = np.abs(rows @ beam.transpose(0, 2, 3, 1)) ** 2
-        norm = np.linalg.norm(rows, axis=-1)
-        later = norm[..., :, None] > norm[..., None, :] if system.access == "noma" else others
-        sinr = heard / (1 + heard @ later)
-        own = np.diagonal(sinr, axis1=-2, axis2=-1)
-        rate, power = np.log2(1 + own).sum(1), (np.abs(beam) ** 2).sum((1, 3))
-        total = system.static_power_w + power.sum(1) / system.amplifier_efficiency
-        sic = np.where(later, np.log1p(sinr) - np.log1p(own)[:, :, None] - 1e-6, 1)[:, sharing]
-        slacks = rate - system.min_rate, 1 - power / system.max_power_w, sic
-        return np.column_stack([-rate.sum(1) / total, *slacks])
-
-    last: dict[str, Any] = {}
-
-    def linearised(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if not np.array_equal(x, last.get("x", [])):
-            each = values(np.vstack([x, x + 1e-7 * np.eye(len(x))]))
-            last.update(x=x.copy(), result=(each[0], ((each[1:] - each[0]) / 1e-7).T.copy()))
-        return last["result"]
-
-    span, free = system.morphing_range_wavelengths, 2 * assigned.sum() * antennas
-    angles = rng.uniform(0, 2 * np.pi, 3 * elements)
-    x = np.concatenate([rng.uniform(0, span, antennas), angles, rng.normal(size=free)])
-    x = minimize(
-        lambda x: linearised(x)[0][0],
-        x,
-        jac=lambda x: linearised(x)[1][0],
-        method="SLSQP",
-        bounds=[(0, span)] * antennas + [(None, None)] * (len(x) - antennas),
-        constraints={
-            "type": "ineq",
-            "fun": lambda x: linearised(x)[0][1:],
-            "jac": lambda x: linearised(x)[1][1:],
-        },
-        options={"maxiter": 200, "ftol": 1e-6},
-    ).x
-    height, beam, phi = (torch.from_numpy(part[0]) for part in decode(x[None]))
-    return fim.Allocation(height, beam, torch.from_numpy(assigned * 1.0), phi[..., None, None])
-
-
-def enumerate_slsqp(system: fim.System, channels: xr.Dataset, starts: int = 3) -> xr.Dataset:
-    """The best of SLSQP from random starts on every assignment that leaves no subcarrier empty
-    and, under a minimum rate, no user out."""
-    masks = np.array(list(itertools.product([False, True], repeat=system.users)))
-    masks = masks[(masks.sum(1) >= 1) & (masks.sum(1) <= system.users_per_subcarrier)]
-    choices = [np.stack(each, 1) for each in itertools.product(masks, repeat=system.subcarriers)]
-    choices = [assigned for assigned in choices if not system.min_rate or assigned.any(1).all()]
-    tensors, rng = fim.channel_tensors(system, channels), np.random.default_rng(0)
-
-    def best(index: int) -> fim.Allocation:
-        draw = tensors.map(lambda values: values[index])
-        runs = [_slsqp(system, draw, assigned, rng) for assigned in choices * starts]
-        stacked = fim.Allocation(*map(torch.stack, zip(*runs, strict=True)))
-        winner = fim.score(system, draw, stacked).feasible_energy_efficiency.nan_to_num().argmax()
-        return fim.Allocation(*(part[winner, None] for part in stacked))
-
-    return fim.allocation_dataset(system, channels, map(best, range(channels.sizes["draw"])))
 
 
 def _wall_times(draws: int, **settings: int) -> dict[str, float]:
