@@ -61,13 +61,13 @@ def test_a_surface_by_hand_scores_as_the_equations_say():
 
 
 def test_optimise_keeps_a_shape_that_beats_the_solver(monkeypatch):
-    """The solver here stays flat unless it is given a start, and then hurries."""
+    """The solver here stays flat unless it is given a start."""
     system, solve = fim.System(antennas_x=3, antennas_z=3), fim.solve
     thorough = first_draw(system)[1].height.values
 
-    def weak(system, channels, start=None):
+    def weak(system, channels, effort=1, start=None):
         flat = system.replace(morphing_range_wavelengths=0)
-        return solve(flat, channels) if start is None else solve(system, channels, 1e-3, start)
+        return solve(flat, channels) if start is None else solve(system, channels, effort, start)
 
     monkeypatch.setattr(fim, "solve", weak)
     explorer = Morphing("smoke")

@@ -167,7 +167,7 @@ def shown(box, settings):
 def best_found(system, draw=0):
     channels = fim.draw_channels(system, int(draw) + 1).isel(draw=[int(draw)])
     value = fim.evaluate(system, channels, fim.solve(system, channels)).energy_efficiency.item()
-    return pytest.approx(value, abs=5e-3)
+    return pytest.approx(value, rel=1e-3)  # Optimise may polish the last digits.
 
 
 def check_layout(page, box):

@@ -55,8 +55,11 @@ class Draw:
         return fim.closed_form(self.system, self.channels, surfaces)
 
     def optimise(self, start: xr.Dataset) -> None:
-        """Search on from `start`, so that `best` is at least as good as it."""
-        found = fim.solve(self.system, self.channels, start=start)
+        """Search on from `start`, so that `best` is at least as good as it.
+
+        `best` already holds the result of a full search, so this one needs little effort.
+        """
+        found = fim.solve(self.system, self.channels, effort=0.1, start=start)
         self.best = max(self.best, found, key=self.efficiency)
         self.best_efficiency = self.efficiency(self.best)
 
