@@ -157,9 +157,8 @@ def solve(
     histories: list[list[Tensor]] = []
     datasets.channel_arrays(system, channels)
     if start is not None:
-        given = datasets.allocation_arrays(
-            system, datasets.completed(system, channels, start), channels
-        )
+        start = datasets.completed(system, channels, start)
+        given = datasets.allocation_arrays(system, start, channels)
 
     closed = not closed_form_obstacle(system)
     judge = system.replace(estimation_error=0) if closed else system  # The closed form trusts.

@@ -1,6 +1,7 @@
 """Heuristic allocations for the general solver to start from. Only the model ranks the results."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -59,9 +60,8 @@ def at_surfaces(
     """The rows at one choice of surfaces, and the best assignment found for them."""
     rows, generator = channel_rows(system, channels, height, scattering), seeded()
     user = assignment.first_assignments(system, 1, generator).expand(len(height), -1, -1, -1)
-    return rows, assignment.improve(
-        system, assignment.gains(system, rows, height), user, 30, generator
-    )
+    known = assignment.gains(system, rows, height)
+    return rows, assignment.improve(system, known, user, 30, generator)
 
 
 def screen(system: System, channels: Channels, sizes: Sequence[int]) -> Allocation:
@@ -72,12 +72,11 @@ def screen(system: System, channels: Channels, sizes: Sequence[int]) -> Allocati
     scattering = search.random_scattering(system, sizes[0], seeded(1))
     if system.splits_energy and not system.coupled_phases:  # A side that nobody hears gets nothing.
         heard = channels.ris_user[:, 0, : system.users_transmit].flatten(1).any(1)
-        reflecting = plain(system, ris="reflect")
-        scattering = choose(
-            heard, scattering, search.random_scattering(reflecting, sizes[0], seeded(1))
-        )
+        reflecting = search.random_scattering(plain(system, ris="reflect"), sizes[0], seeded(1))
+        scattering = choose(heard, scattering, reflecting)
     scattering = scattering.expand(len(height), *scattering.shape[1:])
     user = assignment.first_assignments(system, sizes[0], generator).expand(len(height), -1, -1, -1)
+    steer = partial(_steered, system, channels, grid)
 
     # Users who are not orthogonal at first would all be dropped before the surface had parted them.
     if nulls(system):
@@ -85,9 +84,8 @@ def screen(system: System, channels: Channels, sizes: Sequence[int]) -> Allocati
         known = assignment.gains(system, links.rows, height)
         power = assignment.estimate(system, known, user[..., None], known.utility).power[..., 0]
         power = power.mean((2, 3), keepdim=True) * (user < system.users)
-        height, scattering = _steered(
-            system, channels, grid, links, user, power, height, scattering
-        )
+        height, scattering = steer(links, user, power, height, scattering)
+    # At first each start favours its own users, or all would share the subcarriers out evenly.
     bias = (0.4 * torch.randn(sizes[0], system.users, 1, 1, generator=generator)).exp()
     for iteration, keep in enumerate(sizes[1:]):
         links = moves.links_at(system, channels, height, scattering)
@@ -100,9 +98,7 @@ def screen(system: System, channels: Channels, sizes: Sequence[int]) -> Allocati
             links, found = picked(links, order), picked(found, order)
         user = found.user
         if iteration < len(sizes) - 2:
-            height, scattering = _steered(
-                system, channels, grid, links, user, found.power, height, scattering
-            )
+            height, scattering = steer(links, user, found.power, height, scattering)
     return served(system, height, scattering, links.rows, found)
 
 
@@ -132,23 +128,20 @@ def _steered(
         scattering = moves.move_surface(system, scattering, torch.stack(each).sum(0))
     if system.morphing_range_wavelengths:
         each = [moves.grid_fields(system, channels, grid, scattering, *s[:2]) for s in slots(rows)]
-        height = moves.best_heights(system, grid, torch.cat(each, dim=1))
+        peak = moves.best_heights(system, grid, torch.cat(each, dim=1))
+        # With no Φ to tell the starts apart they would all meet, however alike that made the users.
+        stays = (torch.arange(peak.shape[1]) % 4 > 0) & (nulls(system) and not system.has_ris)
+        height = torch.where(stays[:, None], height, peak)
     return height, scattering
 
 
 def exchanges(
-    system: System,
-    channels: Channels,
-    at: Allocation,
-    user: Tensor,
-    count: int,
+    system: System, channels: Channels, at: Allocation, user: Tensor, count: int
 ) -> Allocation:
     """The `count` most promising assignments next to `user`, with all else as in `at`."""
     rows = channel_rows(system, channels, at.height, at.scattering)
-    known, user = (
-        assignment.gains(system, rows, at.height),
-        user[:, :, -system.users_per_subcarrier :],
-    )
+    known = assignment.gains(system, rows, at.height)
+    user = user[:, :, -system.users_per_subcarrier :]
     near = assignment.neighbours(system, user, 8 * assignment.MOVES, seeded())
     own = assignment.estimate(system, known, near[..., :1], known.utility)
     tried = assignment.estimate(system, known, near, own.utility[..., 0])
