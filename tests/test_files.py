@@ -105,3 +105,17 @@ def test_a_later_format_is_not_mistaken_for_damage(tmp_path, monkeypatch):
         fim.save(sample(), tmp_path / "a.nc")
     with pytest.raises(ValueError, match="format version 3: upgrade"):
         fim.load(tmp_path / "a.nc")
+
+
+def test_no_flipped_bit_in_the_heap_of_dimensions_is_misread_or_hangs(tmp_path):
+    path = tmp_path / "a.nc"
+    fim.save(sample(), path)
+    content, expected, caught = path.read_bytes(), fim.load(path), 0
+    heap = content.index(b"GCOL")
+    for place in range(heap + 8, heap + 200, 8):
+        path.write_bytes(content[:place] + bytes([content[place] ^ 16]) + content[place + 1 :])
+        try:
+            xr.testing.assert_identical(fim.load(path), expected)
+        except DamagedFileError:
+            caught += 1
+    assert caught >= 5

@@ -8,7 +8,9 @@ import io
 import json
 import os
 import platform
+import re
 import shutil
+import struct
 import subprocess
 import uuid
 from collections.abc import Iterator
@@ -67,6 +69,16 @@ def _checked(attribute: Any) -> Any:
     return np.array(text := attribute.encode(), h5py.string_dtype(length=len(text)))
 
 
+class _CheckedStore(xr.backends.H5NetCDFStore):
+    """Writes all text attributes `_checked`, also those that xarray adds, such as a bool's type."""
+
+    def encode(self, variables: Any, attributes: Any) -> Any:
+        variables, attributes = super().encode(variables, attributes)
+        for attrs in [attributes, *(variable.attrs for variable in variables.values())]:
+            attrs.update({name: _checked(value) for name, value in attrs.items()})
+        return variables, attributes
+
+
 def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
     """Write a dataset, a named array or a Run. An existing file survives any failure."""
     dataset = result.dataset if isinstance(result, Run) else result
@@ -81,7 +93,6 @@ def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
             stored[name] = ((*variable.dims, PARTS), parts, variable.attrs)
         elif not variable.ndim:  # HDF5 has no checksum for a scalar.
             stored[name] = stored.variables[name].set_dims(SINGLE)
-        stored[name].attrs = {key: _checked(value) for key, value in variable.attrs.items()}
         encoding[name] = dict[str, Any](fletcher32=True) if variable.size else {}
         if variable.size and all(isinstance(item, str) for item in variable.values.flat):
             encoding[name] |= {"dtype": "S1"}
@@ -90,16 +101,27 @@ def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
     # netCDF has no attribute for True, None or a mapping, so all go into one as JSON.
     attributes = {**provenance(), **dataset.attrs, "format_version": FORMAT_VERSION}
     as_json = json.dumps(attributes, default=lambda value: np.asarray(value).tolist())
-    stored.attrs = {"format_version": FORMAT_VERSION, "attributes": _checked(as_json)}
+    stored.attrs = {"format_version": FORMAT_VERSION, "attributes": as_json}
     # HDF5 copes badly with a full disk, so it writes to memory and Python writes the file.
     # `to_netcdf` would take a lock on any Dask cluster that the user has open.
     content = io.BytesIO()
-    with xr.backends.H5NetCDFStore.open(
-        content, mode="w", lock=False, driver_kwds=LAYOUT
-    ) as netcdf:
+    with _CheckedStore.open(content, mode="w", lock=False, driver_kwds=LAYOUT) as netcdf:
         stored.dump_to_store(netcdf, encoding=encoding)
     with atomic(path) as scratch:
         scratch.write_bytes(content.getbuffer())
+
+
+def _require_sound_heaps(content: bytes) -> None:
+    """HDF5's global heaps have no checksum, and it loops for ever on an entry of no length."""
+    for heap in re.finditer(b"GCOL\x01\0\0\0", content):
+        place = heap.start() + 16
+        end = heap.start() + struct.unpack_from("<Q", content, heap.end())[0]
+        while place + 16 <= end:
+            index, size = struct.unpack_from("<H6xQ", content, place)
+            step = 16 + size + -size % 8 if index else size  # Entry 0 is the free space.
+            if not 16 <= step <= end - place:
+                raise ValueError("a heap is broken")
+            place += step
 
 
 def load(path: str | Path) -> xr.Dataset:
@@ -110,6 +132,7 @@ def load(path: str | Path) -> xr.Dataset:
         end = int.from_bytes(content[28:36] if content[8] else content[40:48], "little")
         if len(content) == end + 32 and hashlib.sha256(content[:end]).digest() != content[end:]:
             raise ValueError("its checksum is wrong")
+        _require_sound_heaps(content)
         stored = xr.load_dataset(io.BytesIO(content), engine="h5netcdf", decode_timedelta=False)
         written_as = stored.attrs.pop("format_version")
         attributes = json.loads(stored.attrs.pop("attributes")) | stored.attrs
