@@ -39,7 +39,7 @@ def _axes(title: str, width: float, projection: str | None) -> Any:
     figure = Figure((width, HEIGHT), dpi=1.5 * PIXELS_PER_INCH)
     figure.set_layout_engine("none")
     figure.suptitle(title, y=0.985, fontsize=8, fontweight="bold")
-    return figure.add_axes((0.55 / width, 0.18, 1 - 0.68 / width, 0.64), projection=projection)
+    return figure.add_axes((0.62 / width, 0.18, 1 - 0.77 / width, 0.64), projection=projection)
 
 
 def panel(title: str, width: float = 2.85, projection: str | None = None) -> Any:
