@@ -22,6 +22,7 @@ from fim_lib.model.metrics import Downlink
 from fim_lib.model.system import System
 
 BLOCK = 16  # updates whose random numbers are drawn together
+LINKS = 7  # tensors in `to_tensors(channels)`
 
 
 class Trainer:
@@ -82,7 +83,7 @@ class Trainer:
 
         An action never depends on a reward, so all steps are scored together at the end.
         """
-        seen, truth = channels[:7], from_tensors(channels[7:]).map(lambda x: x[:, None])
+        seen, truth = channels[:LINKS], from_tensors(channels[LINKS:]).map(lambda x: x[:, None])
         first = observation = self.environment.observe(self.environment.start(from_tensors(seen)))
         steps = []
         for each in noise.unbind(1):
@@ -98,7 +99,7 @@ class Trainer:
 
     def step(self, observation: Tensor, noise: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Lines 13–14: the next observation, the action, and the allocation that it means."""
-        channels, actor = from_tensors(tensors[:7]), tensors[7:]
+        channels, actor = from_tensors(tensors[:LINKS]), tensors[LINKS:]
         action = self.stack.act(actor, observation[:, None], noise)[:, 0]
         if not self.training.soft:
             action = (action + self.training.exploration_noise * noise[:, 0]).clamp(-1, 1)

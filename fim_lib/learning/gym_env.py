@@ -24,7 +24,7 @@ ENVIRONMENT_ID = "fim_lib/FimNoma-v0"
 
 # The fields of `Training` that shape the environment rather than the agent.
 SETTINGS = (
-    "reward", "observation", "actions", "channels", "channel_gains", "protocol",
+    "reward", "observation", "actions", "channels", "protocol",
     "steps_per_episode", "power_range_db", "action_amplifier", "fixed_weights",
 )  # fmt: skip
 SHOWN = ("objective", "energy_efficiency", "sum_rate", "total_power", "feasible")

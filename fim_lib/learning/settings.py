@@ -79,7 +79,7 @@ class Training(Settings):
     meta_loss: Code | None = None
     observation: Code | None = None  # of a Downlink, as is a function given as `reward`
     channels: xr.Dataset | Absent | None = None  # episode i uses draw i, whatever the protocol
-    channel_gains: tuple[float, float, float] | None = None  # g, H and h, measured on `channels`
+    channel_gains: tuple[float, float, float] | None = None  # of g, H and h; set from `channels`
 
     @property
     def soft(self) -> bool:
