@@ -135,6 +135,7 @@ def test_runs_has_the_names_settings_and_seeds_of_the_figures(monkeypatch):
     paths = [*ROOT.glob("notebooks/paper/figure_[3-6]*"), *ROOT.glob("notebooks/ablations/[134]*")]
     for path in paths:
         names = {}
+        monkeypatch.syspath_prepend(path.parent)  # as for a kernel that starts there
         cells = [c for c in nbformat.read(path, 4).cells if c.cell_type == "code"]
         for cell in cells:
             if cell in cells[:2] or "study.train(" in cell.source:
