@@ -138,9 +138,11 @@ def test_no_single_height_move_improves_the_answer(changes):
         assert (metrics.objective * metrics.feasible <= best * (1 + 1e-4)).all()
 
 
-@pytest.mark.parametrize(("access", "error"), [("noma", 1e-4), ("noma", 1e-2), ("sdma", 1e-2)])
-def test_margins_keep_the_rates_under_estimation_error(access, error):
-    system = DEFAULT.replace(access=access, min_rate=3, estimation_error=error, ris="reflect")
+@pytest.mark.parametrize(
+    ("access", "rate", "error"), [("noma", 3, 1e-4), ("noma", 3, 1e-2), ("sdma", 7, 1e-2)]
+)
+def test_margins_keep_the_rates_under_estimation_error(access, rate, error):
+    system = DEFAULT.replace(access=access, min_rate=rate, estimation_error=error, ris="reflect")
     channels = fim.draw_channels(system, 20)
 
     def scored(method):
