@@ -65,7 +65,8 @@ class Variables:
     def __init__(self, system: System) -> None:
         self.system, self.known, self.own = system, beams_are_known(system), system.variables()
         slots, size = system.users_per_subcarrier, system.group_size
-        links, shapes = (slots, system.subcarriers), {}
+        links = (slots, system.subcarriers)
+        shapes: dict[str, tuple[int, ...]] = {}
         if system.morphing_range_wavelengths:
             shapes["height"] = (system.antennas,)
         if system.has_ris:
@@ -83,8 +84,7 @@ class Variables:
             elif not math.isfinite(variable.high - variable.low):
                 raise ValueError(f"solve needs finite limits for the variable {name!r}")
             shapes[f"own {name}"] = shape
-        self.shapes: dict[str, tuple[int, ...]] = shapes
-        self.count = sum(map(math.prod, shapes.values()))
+        self.shapes, self.count = shapes, sum(map(math.prod, shapes.values()))
 
     def _basis(self, rows: Tensor, power: Tensor) -> Tensor:
         decodes = self.system.multiple_access.decodes

@@ -29,7 +29,7 @@ def plain(system: System, **changes: str) -> System:
     settings = {name: getattr(system, name) for name in Parameters.model_fields}
     if system.objective != "energy_efficiency":
         settings["morphing_power_w"] = 0.0
-    return System.model_construct(**settings | changes)
+    return System.model_construct(None, **settings | changes)
 
 
 def joined(tuples: Sequence[Parts], dim: int = 1) -> Parts:
