@@ -60,7 +60,9 @@ def test_the_first_example_runs_from_an_installed_copy(package, tmp_path):
         shutil.copy(ROOT / name, source)
     run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, package(source), cwd=tmp_path)
     example = examples(REFERENCE).replace("episodes=500", "episodes=5").replace("=200", "=4")
-    loaded = run(sys.executable, "-c", example + CHECKS, cwd=tmp_path, PYTHONPATH=str(site))
+    loaded = run(
+        sys.executable, "-c", example + CHECKS, cwd=tmp_path, PYTHONPATH=str(site), FIM_OUTPUT=""
+    )
     assert {Path(file).is_relative_to(site) for file in loaded.splitlines()} == {True}
 
 

@@ -153,7 +153,9 @@ def test_a_subclass_has_its_own_committed_results_which_are_sampled_too(path, mo
     for tariff, note in [(5, "Reusing 2"), (7, "Resuming with 1")]:
         monkeypatch.setenv("TARIFF", str(tariff))
         capsys.readouterr()
-        np.testing.assert_allclose(power(output=path.parent / "clone")[1], tariff)
+        np.testing.assert_allclose(
+            power(output=path.parent / "clone")[1], tariff, rtol=1e-6
+        )  # 7 digits are kept
         assert capsys.readouterr().err.startswith(note)
 
 
