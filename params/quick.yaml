@@ -1,5 +1,5 @@
 # Everything at small scale: enough to see each effect, too little for a verdict.
-cost: about 10 minutes on 2 cores
+cost: an estimated 25 minutes on 2 cores
 seeds: [0, 1, 2]
 draws: 50
 ablation_episodes: 300

@@ -1,5 +1,5 @@
 # Every notebook from nothing, with real updates. Its numbers mean nothing.
-cost: about 2 minutes on 2 cores
+cost: about 4 minutes on 2 cores
 seeds: [0, 1]
 draws: 4
 one_core_per_notebook: true

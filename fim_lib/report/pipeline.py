@@ -148,7 +148,8 @@ def run(profile: str, mode: str = "") -> None:
     }
     print(f"Profile {study.name}: {len(notebooks)} notebooks. From nothing: {study.profile.cost}.")
     # Where the work is mostly start-up, as with stored results, several notebooks run at once.
-    at_once = min(study.workers, 2) if study.store.committed.exists() and not mode else 1
+    computes = mode in ("refresh", "reproduce")
+    at_once = min(study.workers, 2) if study.store.committed.exists() and not computes else 1
     if study.profile.one_core_per_notebook:
         at_once = min(study.workers, 8)
         os.environ.update(FIM_WORKERS="1", OMP_NUM_THREADS="1")
