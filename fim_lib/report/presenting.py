@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import PIL.Image
 
 from fim_lib.io.files import atomic
+
+SHADE = 5  # A PNG's colours go in steps of this, which no eye sees and which saves a third.
 
 HEADINGS = {  # of `summarise`'s columns; {} is the metric's unit
     "low": "95% from",
@@ -100,6 +103,8 @@ def show_figure(figure: Any, folder: Path, name: str, caption: str, results: dic
         figure.savefig(scratch, metadata={"CreationDate": None})
     with atomic(folder / f"{name}.png") as scratch:
         figure.savefig(scratch, dpi=150)
+        shades = PIL.Image.open(scratch).convert("RGB").point(lambda v: SHADE * round(v / SHADE))
+        shades.save(scratch, optimize=True)
     with atomic(folder / f"{name}.txt") as scratch:
         scratch.write_text("".join(f"{k}.nc\t{v}\n" for k, v in results.items()), encoding="utf-8")
     inches, alt = float(figure.get_figwidth()), _alt_text(figure)

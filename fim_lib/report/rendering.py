@@ -19,7 +19,7 @@ import typst
 from PIL import Image, ImageChops
 
 from fim_lib.io.files import atomic
-from fim_lib.report.presenting import as_text
+from fim_lib.report.presenting import SHADE, as_text
 
 TITLE = "Energy efficiency with a flexible metasurface and a meta-learning agent: a replication"
 
@@ -75,7 +75,7 @@ def alike(new: Path, old: Path) -> bool:
     try:
         with Image.open(new) as first, Image.open(old) as second:
             change = ImageChops.difference(first.convert("RGB"), second.convert("RGB"))
-            return first.size == second.size and max(change.tobytes()) <= 4
+            return first.size == second.size and max(change.tobytes()) <= SHADE
     except OSError:
         return False
 
