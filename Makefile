@@ -41,7 +41,7 @@ test: lint  ## Everything is written to a scratch folder
 	export OMP_NUM_THREADS=1 FIM_CLUSTER= && \
 	FIM_OUTPUT="$$scratch/smoke" PROFILE=smoke $(PIPELINE) && \
 	FIM_OUTPUT="$$scratch/nbval" $(PYTHON) -m pytest -n logical --maxprocesses 8 --dist loadscope \
-		--nbval --nbval-current-env --ignore notebooks/benchmark tests notebooks
+		--nbval --nbval-current-env tests notebooks/paper notebooks/ablations notebooks/studies
 
 bench: $(READY)  ## About 15 minutes, on an otherwise idle machine
 	$(PYTHON) -m pip install -q -c constraints.txt -e ".[bench]"
