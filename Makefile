@@ -43,7 +43,7 @@ test: lint  ## Everything is written to a scratch folder
 	FIM_OUTPUT="$$scratch/nbval" $(PYTHON) -m pytest -n logical --maxprocesses 8 --dist loadscope \
 		--nbval --nbval-current-env tests notebooks/paper notebooks/ablations notebooks/studies
 
-bench: $(READY)  ## About 15 minutes, on an otherwise idle machine
+bench: $(READY)  ## About 20 minutes, on an otherwise idle machine
 	$(PYTHON) -m pip install -q -c constraints.txt -e ".[bench]"
 	mkdir -p reports/local
 	$(PYTHON) -m papermill --cwd notebooks/benchmark --stdout-file /dev/stdout --no-progress-bar \
