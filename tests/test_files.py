@@ -1,6 +1,7 @@
 """`save` and `load`."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import h5py
@@ -9,7 +10,7 @@ import pytest
 import xarray as xr
 
 import fim_lib as fim
-from fim_lib.io.files import DamagedFileError
+from fim_lib.io.files import DamagedFileError, _commit
 
 
 def sample():
@@ -119,3 +120,23 @@ def test_no_flipped_bit_in_the_heap_of_dimensions_is_misread_or_hangs(tmp_path):
         except DamagedFileError:
             caught += 1
     assert caught >= 5
+
+
+def test_a_commit_is_dirty_for_edited_code_but_not_for_what_make_writes(tmp_path):
+    def notebook(source, outputs):
+        return json.dumps({"cells": [{"source": [source], "outputs": outputs}]})
+
+    def commit_after(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(text)
+        return _commit(tmp_path)
+
+    clean = {"results/a.nc": "", "reports/a.pdf": "", "a.py": "", "a.ipynb": notebook("1", [])}
+    assert commit_after(clean) == "unknown"
+    for command in ("init", "add .", "-c user.name=a -c user.email=a@b.c commit -m a"):
+        subprocess.run(["git", *command.split()], cwd=tmp_path, check=True, capture_output=True)
+    made = {"results/a.nc": "new", "reports/a.pdf": "new", "a.ipynb": notebook("1", [1])}
+    assert len(commit := commit_after(made)) == 12
+    for edit in ({"a.py": "new"}, {"a.ipynb": notebook("2", [])}):
+        assert commit_after(clean | edit) == f"{commit}-dirty"

@@ -6,6 +6,7 @@ docs/results.md describes the format.
 import hashlib
 import io
 import json
+import math
 import os
 import platform
 import re
@@ -50,16 +51,36 @@ def atomic(path: str | Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def _commit(root: Path) -> str:
+    """A checkout's commit. It is dirty if anything is edited but what `make` itself writes."""
+
+    def git(*arguments: str) -> bytes:
+        return subprocess.run(["git", *arguments], cwd=root, capture_output=True).stdout
+
+    def edited(name: str) -> bool:
+        if not name.endswith(".ipynb"):
+            return True
+        try:
+            both = git("show", f"HEAD:{name}"), (root / name).read_bytes()
+            then, now = (["".join(c["source"]) for c in json.loads(one)["cells"]] for one in both)
+        except (OSError, ValueError):
+            return True
+        return then != now
+
+    if not (root / ".git").exists() or not shutil.which("git"):
+        return "unknown"
+    commit = git("describe", "--always", "--abbrev=12").decode().strip()
+    changed = git("diff", "--name-only", "-z", "HEAD", "--", ":!results", ":!reports")
+    dirty = any(map(edited, os.fsdecode(changed).split("\0")[:-1]))
+    return commit + "-dirty" * dirty or "unknown"
+
+
 @cache
 def provenance() -> dict[str, str]:
     """The library versions and the commit of this copy of the code."""
     versions = {name: version(name) for name in ("fim-lib", "torch", "numpy", "scipy", "xarray")}
-    root, commit = Path(__file__).parents[2], ""
-    if (root / ".git").exists() and shutil.which("git"):
-        describe = ["git", "describe", "--always", "--dirty", "--abbrev=12"]
-        commit = subprocess.run(describe, cwd=root, capture_output=True, text=True).stdout.strip()
     versions["python"] = platform.python_version()
-    return {"versions": json.dumps(versions), "commit": commit or "unknown"}
+    return {"versions": json.dumps(versions), "commit": _commit(Path(__file__).parents[2])}
 
 
 def _checked(attribute: Any) -> Any:
@@ -86,7 +107,15 @@ def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
         dataset = dataset.to_dataset(name=dataset.name or "value")
     if not isinstance(dataset, xr.Dataset):
         raise TypeError(f"save takes an xarray.Dataset or a Run, not {type(result).__name__}")
-    stored, encoding = dataset.drop_encoding(), {}
+    # netCDF has no attribute for True, None or a mapping, so all go into one as JSON.
+    attributes = {**provenance(), **dataset.attrs, "format_version": FORMAT_VERSION}
+    as_json = json.dumps(attributes, default=lambda value: np.asarray(value).tolist())
+    write(dataset.drop_attrs(deep=False).assign_attrs(attributes=as_json), path, compress_below=1e7)
+
+
+def write(dataset: xr.Dataset, path: str | Path, compress_below: float = math.inf) -> None:
+    """Write a dataset whose attributes are text or numbers. `compress_below` is in bytes."""
+    stored, encoding = dataset.drop_encoding().assign_attrs(format_version=FORMAT_VERSION), {}
     for name, variable in dataset.variables.items():
         if variable.dtype.kind == "c":
             parts = np.stack([variable.values.real, variable.values.imag], -1)
@@ -95,13 +124,9 @@ def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
             stored[name] = stored.variables[name].set_dims(SINGLE)
         encoding[name] = dict[str, Any](fletcher32=True) if variable.size else {}
         if variable.size and all(isinstance(item, str) for item in variable.values.flat):
-            encoding[name] |= {"dtype": "S1"}
-        elif variable.dtype.kind in "bif" and 500 < variable.nbytes < 1e7:
-            encoding[name] |= {"zlib": True, "shuffle": True, "complevel": 4}
-    # netCDF has no attribute for True, None or a mapping, so all go into one as JSON.
-    attributes = {**provenance(), **dataset.attrs, "format_version": FORMAT_VERSION}
-    as_json = json.dumps(attributes, default=lambda value: np.asarray(value).tolist())
-    stored.attrs = {"format_version": FORMAT_VERSION, "attributes": as_json}
+            encoding[name] |= {"dtype": "S1", "zlib": variable.nbytes > 2000}
+        elif variable.dtype.kind in "bif" and 500 < variable.nbytes < compress_below:
+            encoding[name] |= {"zlib": True, "shuffle": True, "chunksizes": stored[name].shape}
     # HDF5 copes badly with a full disk, so it writes to memory and Python writes the file.
     # `to_netcdf` would take a lock on any Dask cluster that the user has open.
     content = io.BytesIO()
@@ -125,7 +150,7 @@ def _require_sound_heaps(content: bytes) -> None:
 
 
 def load(path: str | Path) -> xr.Dataset:
-    """Read what `save` wrote, whole and into memory. No code in a file is ever run."""
+    """Read what `save` or `write` wrote, whole and into memory. No code in a file is ever run."""
     content = Path(path).read_bytes()
     try:
         # Format 1 has a SHA-256 after the end that HDF5 records, until another tool rewrites it.
@@ -135,7 +160,7 @@ def load(path: str | Path) -> xr.Dataset:
         _require_sound_heaps(content)
         stored = xr.load_dataset(io.BytesIO(content), engine="h5netcdf", decode_timedelta=False)
         written_as = stored.attrs.pop("format_version")
-        attributes = json.loads(stored.attrs.pop("attributes")) | stored.attrs
+        attributes = json.loads(stored.attrs.pop("attributes", "{}")) | stored.attrs
     except Exception as error:  # HDF5 reports a wrong checksum in many ways.
         message = f"{path} is damaged, or was not written by fim_lib.save ({error!r})"
         raise DamagedFileError(message) from error
