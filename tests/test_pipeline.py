@@ -1,5 +1,6 @@
 """Parameter files, statistics and the way from a notebook to the report."""
 
+import json
 import os
 import re
 import subprocess
@@ -117,12 +118,12 @@ def test_a_figure_outside_make_goes_to_the_ignored_folder(tmp_path, capsys):
 def test_a_copy_of_a_notebook_never_replaces_the_originals_figure(tmp_path, capsys):
     for name in ("ours", "copy"):
         (tmp_path / f"{name}.figures").mkdir()
-        for kind in ("pdf", "png", "txt"):
+        for kind in ("pdf", "png"):
             (tmp_path / f"{name}.figures/a.{kind}").write_text(name)
     for names in (["ours"], ["copy", "ours"]):
         notebooks = [tmp_path / f"{name}.ipynb" for name in names]
         pipeline.gather_figures(notebooks, tmp_path, tmp_path / "figures")
-    assert [file.read_text() for file in tmp_path.glob("figures/a.*")] == 3 * ["ours"]
+    assert [file.read_text() for file in tmp_path.glob("figures/a.*")] == 2 * ["ours"]
     assert str(tmp_path / "copy.figures/a.pdf") in capsys.readouterr().out
 
 
@@ -133,7 +134,7 @@ def test_rounding_does_not_rewrite_a_figure_but_a_new_value_does(tmp_path, chang
     files = []
     for value in (0.5, 0.5 + change):
         (figure := Figure()).add_subplot().plot([0, value, 1])
-        show_figure(figure, tmp_path / "mine.figures", "a", "", {})
+        show_figure(figure, tmp_path / "mine.figures", "a", "", None)
         pipeline.gather_figures([tmp_path / "mine.ipynb"], tmp_path, tmp_path / "figures")
         files.append(
             [(tmp_path / one / "a.pdf").read_bytes() for one in ("mine.figures", "figures")]
@@ -150,6 +151,15 @@ def test_the_side_studies_follow_the_closing_notebook():
     body = names[: names.index(pipeline.CLOSING)]
     assert body[:2] == [pipeline.SUMMARY, "paper/figure_1_2_layout.ipynb"]
     assert {name.split("/")[0] for name in body} == {"paper", "ablations"}
+
+
+def test_only_notebooks_with_no_figure_and_no_part_in_the_report_can_be_left_out():
+    root = Path(__file__).parents[1]
+    drawn = filter(pipeline.draws_anything, pipeline.find_notebooks(root))
+    names = {one.relative_to(root / "notebooks").as_posix() for one in drawn}
+    owners = json.loads((root / "reports/figures/sources.json").read_text()).values()
+    assert names >= {*owners, pipeline.SUMMARY, pipeline.CLOSING}
+    assert not any(name.startswith("course/") for name in names)
 
 
 def test_a_summarys_headings_are_words_with_units(monkeypatch):

@@ -89,9 +89,13 @@ def test_figures_and_tables_are_numbered_linked_and_repeatable(tmp_path):
     Image.new("RGB", (40, 20), "teal").save(picture, "png")
     data = {"image/png": base64.b64encode(picture.getvalue()).decode()}
     table = "| a |\n|---|\n| 1 |"
+    tables = {"one": {"text/markdown": table}, "two": {"text/markdown": f"{table}\n\nTable: Last."}}
+    (results := tmp_path / "results" / "mine").mkdir(parents=True)
+    (results / "two.nc").touch()
     for name in ("one", "two"):
-        about = {"name": name, "caption": "In [0, π).", "alt": 'y "against" x', "results": 3}
+        about = {"name": name, "caption": "In [0, π).", "alt": 'y "against" x', "dataset": name}
         shown = [nbformat.v4.new_output("display_data", data, metadata=about)]
+        shown += [nbformat.v4.new_output("display_data", tables[name], metadata={"dataset": "two"})]
         text = f"## Part {name}\n\n[see](b.ipynb#two)\n\n{table}\n\n" + "Table: Mine." * (
             name == "two"
         )
@@ -102,12 +106,14 @@ def test_figures_and_tables_are_numbered_linked_and_repeatable(tmp_path):
         nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / f"notebooks/{name}.ipynb")
     files = []
     for _ in range(2):
-        rendering.render(sorted(tmp_path.glob("notebooks/*")), tmp_path)
+        rendering.render(sorted(tmp_path.glob("notebooks/*")), tmp_path, results)
         files.append((tmp_path / "report.pdf").read_bytes())
     assert files[0] == files[1]
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     text = " ".join(re.sub(r"<.*?>", "", page, flags=re.DOTALL).split())
-    assert "Table 1. Part one." in text and "Table 2. Mine." in text
-    assert "Figure 2. In [0, π). Drawn by two.ipynb" in text and "figures/two.txt" in text
+    assert "Table 1. Part one." in text and "Table 3. Mine." in text
+    origin = "Data: results/mine/two.nc."
+    assert f"Figure 2. In [0, π). Drawn by two.ipynb. {origin}" in text and "one.nc" not in text
+    assert f"Table 2. Part one. a 1 {origin}" in text and f"Table 4. Last. {origin}" in text
     assert page.count('href="#figure-2">Figure\u00a02<') == 2 and 'id="figure-2"' in page
     assert len(re.findall(r'alt="y\s.against.\sx"', page)) == 2

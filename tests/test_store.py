@@ -1,9 +1,9 @@
 """Nothing is computed twice, and nothing stale comes back."""
 
-import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +12,7 @@ import xarray as xr
 from profiles import assert_unbroken, project, study
 
 import fim_lib as fim
+from fim_lib.io.files import write
 from fim_lib.learning import losses
 from fim_lib.model import memory
 from fim_lib.store import fingerprint as fingerprints
@@ -169,10 +170,6 @@ def test_any_edit_stops_committed_results_until_accepted(path, published, monkey
     notes = capsys.readouterr().err
     assert "Training" not in notes and "Computing" not in notes
     assert all(file.read_bytes() == content for file, content in files.items())
-    stored = fim.load(next(path.parents[1].glob("results/tiny/training_run-*-seed1.nc")))
-    assert stored.attrs.keys() >= {"settings", "versions", "commit", "format_version", "probe"}
-    assert json.loads(stored.attrs["settings"])["training"]["episodes"] == 4 and stored.seed == 1
-    assert all("units" in variable.attrs for variable in stored.values())
 
 
 @pytest.mark.parametrize(
@@ -193,9 +190,11 @@ def test_an_edit_that_changes_the_numbers_cannot_be_accepted(path, published, mo
 
 
 def test_a_moved_default_that_no_probe_sees_cannot_be_accepted(path, published, monkeypatch):
-    for file in path.parents[1].glob("results/tiny/training_run*"):
-        run = fim.load(file)
-        fim.save(run.assign_attrs(settings=run.settings.replace("1000000", "999")), file)
+    packed = fim.load(file := path.parents[1] / "results/tiny/results.nc")
+    packed["record"] = packed.record.str.replace(
+        'capacity\\": 1000000', 'capacity\\": 999', regex=False
+    )
+    write(packed, file)
     edit_library(monkeypatch)
     with pytest.raises(StaleResultError, match="replay_capacity is 1000000, not 999"):
         make(monkeypatch, path, "accept", "all")
@@ -276,6 +275,18 @@ def test_progress_is_counted_in_episodes_and_only_for_a_terminal(path, monkeypat
     one, done = study(path), []
     jobs.advance(one.system, one.training, [0], "cpu", None, 120, done.append)
     assert done == [1, 2, 3, 4]
+
+
+def test_progress_in_jupyter_is_one_grey_line_and_not_standard_error(path, monkeypatch, capsys):
+    shown, tqdm = [], scheduling.tqdm
+    handle = SimpleNamespace(update=lambda line, raw: shown.append(line))
+    monkeypatch.setattr("IPython.display.display", lambda line, **_: shown.append(line) or handle)
+    monkeypatch.setattr(scheduling, "in_jupyter", lambda: True)
+    monkeypatch.setattr(
+        scheduling, "tqdm", lambda **how: tqdm(**how | {"delay": 0, "disable": False})
+    )
+    study(path).compute(lambda: xr.Dataset())
+    assert "100%|████" in shown[-1]["text/html"] and "%|" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("line", "version"), [("0::/job/step", 0), ("4:memory:/job/step", 1)])

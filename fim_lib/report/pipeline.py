@@ -1,4 +1,4 @@
-"""What `make figures` runs: check the parameters, execute every notebook, render the report."""
+"""What `make figures` runs: check the parameters, execute the notebooks, render the report."""
 
 import ast
 import logging
@@ -49,6 +49,14 @@ def find_notebooks(root: Path) -> list[Path]:
     return sorted(found, key=place)
 
 
+def draws_anything(notebook: Path) -> bool:
+    """Whether a notebook has a part in the report or saves a figure."""
+    return any(
+        "report" in cell.metadata.get("tags", []) or re.search(r"(?<!plt)\.figure\(", cell.source)
+        for cell in nbformat.read(notebook, as_version=4).cells
+    )
+
+
 def _kind(value: Any) -> str:
     kinds = {bool: "yes or no", int: "a number", float: "a number", str: "text", dict: "a mapping"}
     if isinstance(value, list | tuple):
@@ -75,6 +83,7 @@ def execute(notebook: Path, parameters: dict[str, Any], root: Path, folder: Path
     start, name = time.monotonic(), notebook.relative_to(root / "notebooks")
     print(f"{name} ...", flush=True)
     os.environ["FIM_FIGURES"] = str(figures := (folder / name).with_suffix(".figures"))
+    os.environ["FIM_NOTEBOOK"] = name.as_posix()
     shutil.rmtree(figures, ignore_errors=True)
     with atomic(folder / name) as scratch:
         try:
@@ -127,7 +136,7 @@ def gather_figures(executed: Iterable[Path], folder: Path, figures: Path) -> Non
         owners[name] = owners[name] if owners.get(name) in makers else next(iter(makers))
         new, old = makers[owners[name]], figures / f"{name}.pdf"
         same = old.exists() and rendering.alike(new.with_suffix(".png"), old.with_suffix(".png"))
-        for suffix in [".txt"] if same else [".txt", ".pdf", ".png"]:
+        for suffix in [] if same else [".pdf", ".png"]:
             with atomic(old.with_suffix(suffix)) as scratch:
                 shutil.copyfile(new.with_suffix(suffix), scratch)
         for other in makers.keys() - {owners[name]}:
@@ -146,6 +155,9 @@ def run(profile: str, mode: str = "") -> None:
     parameters = {
         one: parameters_of(one, path, given.get(one.stem.lower(), {})) for one in notebooks
     }
+    published = study.name == Study.DEFAULT_PROFILE
+    if published and not mode:  # The others only teach, and their outputs are stored in them.
+        notebooks = list(filter(draws_anything, notebooks))
     print(f"Profile {study.name}: {len(notebooks)} notebooks. From nothing: {study.profile.cost}.")
     # Where the work is mostly start-up, as with stored results, several notebooks run at once.
     computes = mode in ("refresh", "reproduce")
@@ -154,7 +166,6 @@ def run(profile: str, mode: str = "") -> None:
         at_once = min(study.workers, 8)
         os.environ.update(FIM_WORKERS="1", OMP_NUM_THREADS="1")
 
-    published = study.name == Study.DEFAULT_PROFILE
     reports = study.output / "reports" if published else study.reports
     folder = study.reports / "notebooks"
     # The summary draws on the other notebooks' runs, so it is executed after them.
@@ -171,7 +182,7 @@ def run(profile: str, mode: str = "") -> None:
                 for notebook, copy in executed.items():
                     store_outputs(copy, notebook)
     gather_figures(map(executed.__getitem__, notebooks), folder, reports / "figures")
-    rendering.render([executed[notebook] for notebook in notebooks], reports)
+    rendering.render([executed[notebook] for notebook in notebooks], reports, study.store.committed)
     print(f"Wrote report.html, report.pdf and figures/ in {reports}")
 
 

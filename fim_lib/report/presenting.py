@@ -28,20 +28,50 @@ HEADINGS = {  # of `summarise`'s columns; {} is the metric's unit
 }
 
 
+def in_jupyter() -> bool:
+    """Whether a person reads this in a notebook. `make` passes standard error to the terminal."""
+    return type(sys.stderr).__module__.startswith("ipykernel") and not os.getenv("FIM_FIGURES")
+
+
+class GreyLine:
+    """A file whose last line shows in grey in Jupyter, which shows standard error as a fault."""
+
+    def __init__(self) -> None:
+        self._shown: Any = None
+
+    def write(self, text: str) -> None:
+        """Replace the line."""
+        from IPython.display import display
+
+        if text := html.escape(text.strip()):
+            line = {
+                "text/html": f'<small style="opacity: 0.7; white-space: pre-wrap">{text}</small>'
+            }
+            if self._shown:
+                self._shown.update(line, raw=True)
+            else:
+                self._shown = display(line, raw=True, display_id=True)
+
+
 def note(text: str) -> None:
-    """Tell the user what is going on: in grey in Jupyter, which shows standard error as a fault."""
-    if not type(sys.stderr).__module__.startswith("ipykernel") or os.getenv("FIM_FIGURES"):
-        return print(text, file=sys.stderr, flush=True)  # `make` passes it to the terminal.
-    from IPython.display import display
-
-    display({"text/html": f'<small style="opacity: 0.7">{html.escape(text)}</small>'}, raw=True)
+    """Tell the user what is going on."""
+    if in_jupyter():
+        return GreyLine().write(text)
+    print(text, file=sys.stderr, flush=True)
 
 
-def say(markdown: str) -> None:
+def say(markdown: str, **about: str) -> None:
     """Show Markdown. In a cell tagged `report`, it goes into the report."""
     from IPython.display import Markdown, display
 
-    display(Markdown(markdown))
+    display(Markdown(markdown), metadata=about)
+
+
+def checked_name(name: str) -> str:
+    """A figure's or table's name, which must suit a file."""
+    if not re.fullmatch(r"\w[\w.-]*", name):
+        raise ValueError(f"a name may hold letters, digits, '_', '-' and '.', not {name!r}")
+    return name
 
 
 def as_text(value: object) -> str:
@@ -68,7 +98,7 @@ def markdown_table(table: pd.DataFrame) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [cells[0], rules, *cells[1:]])
 
 
-def show_table(table: pd.DataFrame, caption: str = "") -> None:
+def show_table(table: pd.DataFrame, caption: str = "", dataset: str | None = None) -> None:
     """Show a table, with numbers to three digits. `summarise`'s headings become words."""
     if {"metric", "label", "units"} <= (about := table.attrs).keys():
         unit = f" ({about['units'][about['metric']]})".replace(" (1)", "")
@@ -76,7 +106,8 @@ def show_table(table: pd.DataFrame, caption: str = "") -> None:
         words[about["metric"]] = about["label"] + unit
         rows = about["metric"] in table.index and about["metric"] not in table
         table = table.rename(words, axis=0 if rows else 1)
-    say(markdown_table(table) + f"\n\nTable: {caption}" * bool(caption))
+    text = markdown_table(table) + f"\n\nTable: {caption}" * bool(caption)
+    say(text, **{"dataset": dataset} if dataset else {})
 
 
 def _alt_text(figure: Any) -> str:
@@ -89,15 +120,11 @@ def _alt_text(figure: Any) -> str:
     return ". ".join(dict.fromkeys(panels))
 
 
-def show_figure(figure: Any, folder: Path, name: str, caption: str, results: dict) -> None:
-    """Save a figure as PDF and PNG beside the list of its `results`, and show it."""
+def show_figure(figure: Any, folder: Path, name: str, caption: str, dataset: str | None) -> None:
+    """Save a figure as PDF and PNG, and show it. The report names its `dataset`."""
     import matplotlib.pyplot as plt
     from IPython.display import Image, Markdown, display
 
-    if not re.fullmatch(r"\w[\w.-]*", name):
-        raise ValueError(
-            f"a figure's name may hold letters, digits, '_', '-' and '.', not {name!r}"
-        )
     figure = getattr(figure, "figure", figure)  # seaborn's grids hold their figure
     with atomic(folder / f"{name}.pdf") as scratch:
         figure.savefig(scratch, metadata={"CreationDate": None})
@@ -105,11 +132,9 @@ def show_figure(figure: Any, folder: Path, name: str, caption: str, results: dic
         figure.savefig(scratch, dpi=150)
         shades = PIL.Image.open(scratch).convert("RGB").point(lambda v: SHADE * round(v / SHADE))
         shades.save(scratch, optimize=True)
-    with atomic(folder / f"{name}.txt") as scratch:
-        scratch.write_text("".join(f"{k}.nc\t{v}\n" for k, v in results.items()), encoding="utf-8")
     inches, alt = float(figure.get_figwidth()), _alt_text(figure)
     picture = Image((folder / f"{name}.png").read_bytes(), width=round(130 * inches), alt=alt)
-    about = {"name": name, "caption": caption, "alt": alt, "results": len(results)}
+    about = {"name": name, "caption": caption, "alt": alt, "dataset": dataset}
     display(picture, metadata={"inches": inches, **about})
     plt.close(figure)
     display(Markdown(f'<a id="{name}"></a>*{caption}*'), metadata={"repeats_caption": True})

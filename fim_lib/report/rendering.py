@@ -80,10 +80,13 @@ def alike(new: Path, old: Path) -> bool:
         return False
 
 
-def sections(notebook: Path, pictures: Path, figures: Path = Path()) -> Iterator[str]:
+def sections(
+    notebook: Path, pictures: Path, figures: Path = Path(), results: Path | None = None
+) -> Iterator[str]:
     """A notebook's reported Markdown. Its pictures are written to the folder `pictures`.
 
-    A picture that is `alike` to the one of its name in `figures` is replaced by that one.
+    A picture that is `alike` to the one of its name in `figures` is replaced by that one. A
+    figure or table names its dataset, if the folder `results` holds it.
     """
 
     def stored(content: bytes, suffix: str) -> Path:
@@ -102,31 +105,32 @@ def sections(notebook: Path, pictures: Path, figures: Path = Path()) -> Iterator
             yield cell.source
         for output in cell.get("outputs", []):
             data, about = output.get("data", {}), output.get("metadata", {})
+            file = f"{about.get('dataset')}.nc"
+            held = results and (results / file).exists()
+            origin = f" *Data: `results/{results.name}/{file}`.*" if results and held else ""
             if "image/png" in data:
                 path = stored(base64.b64decode(data["image/png"]), ".png")
-                name, used = about.get("name", ""), about.get("results")
+                name = about.get("name", "")
                 if alike(path, figures / f"{name}.png"):
                     shutil.copyfile(figures / f"{name}.png", path)
-                files = (
-                    f"; its result files ({used}) are listed in `figures/{name}.txt`"
-                    if used
-                    else ""
-                )
                 yield (
                     f'::: {{figure="{name}"}}\n![{as_text(about.get("alt") or source)}]'
                     f"(<{path.as_posix()}>){{width={about.get('inches', 5)}in}}\n\n"
-                    f"{about.get('caption', '')} *Drawn by {source}{files}.*\n\n:::"
+                    f"{about.get('caption', '')} *Drawn by {source}.*{origin}\n\n:::"
                 )
             elif "text/markdown" in data and not about.get("repeats_caption"):
-                yield data["text/markdown"]
+                apart = origin and "\n\nTable: " not in data["text/markdown"]  # It has no caption.
+                yield data["text/markdown"] + "\n\n" * bool(apart) + origin
 
 
-def _document(notebook: Path, scratch: Path, prefix: str, figures: Path) -> dict[str, Any]:
+def _document(
+    notebook: Path, scratch: Path, prefix: str, figures: Path, results: Path | None
+) -> dict[str, Any]:
     """A notebook's part of the report as pandoc's tree, with its pictures copied to `scratch`.
 
     Its headings' anchors start with `prefix`.
     """
-    text = "\n\n".join(sections(notebook, scratch, figures))
+    text = "\n\n".join(sections(notebook, scratch, figures, results))
     text = EQUATION.sub(lambda found: f"$${found[0]}$$" if found[2] else found[0], text)
     document = json.loads(pypandoc.convert_text(text, "json", READER, verify_format=False))
     run = nbformat.read(notebook, as_version=4).metadata.get("papermill", {})
@@ -192,12 +196,15 @@ def _numbered(document: dict[str, Any]) -> dict[str, Any]:
     return pandoc.walk(pandoc.walk(document, number, "", {}), link, "", {})
 
 
-def render(notebooks: Iterable[Path], folder: Path) -> None:
-    """Write report.html and report.pdf in `folder`."""
+def render(notebooks: Iterable[Path], folder: Path, results: Path | None = None) -> None:
+    """Write report.html and report.pdf in `folder`. `results` holds the committed datasets."""
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         figures = folder / "figures"
-        parts = [_document(one, scratch, f"part{i}-", figures) for i, one in enumerate(notebooks)]
+        parts = [
+            _document(one, scratch, f"part{i}-", figures, results)
+            for i, one in enumerate(notebooks)
+        ]
         blocks = [block for part in parts for block in part["blocks"]]
         whole = json.dumps(_numbered(parts[0] | {"blocks": blocks}))
 

@@ -23,7 +23,7 @@ from tqdm import tqdm
 from fim_lib.learning.algorithm import bytes_per_run, seconds_per_run
 from fim_lib.learning.execution import choose_device, seconds_per_stack
 from fim_lib.model.memory import require_memory
-from fim_lib.report.presenting import note
+from fim_lib.report.presenting import GreyLine, in_jupyter, note
 from fim_lib.store.jobs import Job, perform
 from fim_lib.store.store import Store, read_checkpoint, write_checkpoint
 from fim_lib.store.workers import here, pool
@@ -76,6 +76,7 @@ def _progress(steps: dict[Stack, int]) -> Iterator[dict[Stack, Path]]:
     bar = tqdm(
         total=sum(len(stack) * count for stack, count in steps.items()),
         disable=not watched or bool(os.getenv("TQDM_DISABLE")),
+        file=GreyLine() if in_jupyter() else sys.stderr, ascii=False if in_jupyter() else None,
         bar_format=layout, delay=2, smoothing=0, miniters=0,
     )  # fmt: skip
     with bar, tempfile.TemporaryDirectory() as folder:

@@ -1,8 +1,9 @@
 """`Study`: what a notebook needs from a profile. Stored work goes in, figures and text come out."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import product
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import count, product
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from fim_lib.report import presenting
 from fim_lib.store import jobs
 from fim_lib.store.fingerprint import library
 from fim_lib.store.jobs import Job, Work
+from fim_lib.store.ledger import row
+from fim_lib.store.packing import Row
 from fim_lib.store.profile import SHIPPED, find_profile, read_profile
 from fim_lib.store.scheduling import results_of
 from fim_lib.store.store import Store
@@ -34,12 +37,28 @@ def _join(results: Sequence[xr.Dataset], dim: str, labels: Iterable[Any]) -> xr.
     return joined.assign_coords({dim: list(labels)}).assign_attrs(seconds=seconds)
 
 
+def _thinned(run: xr.Dataset) -> xr.Dataset:
+    return jobs.thinned(run) if run.sizes["episode"] > jobs.CURVE_POINTS else run
+
+
+def _levels(labels: Collection[Any], over: str | Sequence[str]) -> dict[Any, dict[str, Any]]:
+    """Each label's parts by name."""
+    if isinstance(over, str):
+        return {label: {over: label} for label in labels}
+    if any(not isinstance(label, tuple) or len(label) != len(over) for label in labels):
+        raise ValueError(f"with over={tuple(over)}, each label must be a tuple of {len(over)}")
+    return {label: dict(zip(over, label, strict=True)) for label in labels}
+
+
+def _simple(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that can stand in a label."""
+    return {name: value for name, value in settings.items() if isinstance(value, str | Real)}
+
+
 def _grid(results: Mapping[Any, xr.Dataset], over: str | Sequence[str]) -> xr.Dataset:
     """Results by label as one dataset. Tuple labels fill several dimensions, in their order."""
     if isinstance(over, str):
         return _join(list(results.values()), over, results)
-    if any(not isinstance(label, tuple) or len(label) != len(over) for label in results):
-        raise ValueError(f"with over={tuple(over)}, each label must be a tuple of {len(over)}")
     levels = [list(dict.fromkeys(level)) for level in zip(*results, strict=True)]
     flat = _join(list(results.values()), "_point", range(len(results))).drop_vars("_point")
     index = pd.MultiIndex.from_tuples(list(results), names=over)
@@ -89,7 +108,6 @@ class Study:
         committed, local = self.root / "results" / self.name, self.output / "results" / "local"
         self.store = Store(committed, local, recompute)
         self.reports = self.output / "reports" / "local" / self.name
-        self._read: dict[str, str] = {}  # The results so far, which each figure lists.
 
     def train(
         self,
@@ -101,12 +119,13 @@ class Study:
 
         Each curve is a label and its changes to the profile's training; `system` is one of them.
         """
-        runs = self._runs(curves, seeds, whole=False)
+        runs = self._runs(curves, _levels(curves, over), seeds, whole=False)
         return _grid({label: run.history for label, run in runs.items()}, over)
 
     def run(self, seeds: Iterable[int] | None = None, **changes: Any) -> Run:
         """One curve as `fim.train` would return it, with its policies, but stored and resumable."""
-        return self._runs({"the run": changes}, seeds, whole=True)["the run"]
+        levels = {"the run": _simple(changes)}
+        return self._runs({"the run": changes}, levels, seeds, whole=True)["the run"]
 
     def sweep(
         self,
@@ -121,7 +140,7 @@ class Study:
         A method that fails stops the sweep, once the other points are stored.
         """
         draws, code = self.draws if draws is None else whole_number("draws", draws, 1), library()
-        points = {}
+        points, levels = {}, _levels(systems, over)
         for label, name in product(systems, methods):
             settings = dict(system=systems[label], method=methods[name], draws=draws, seed=seed)
             what = f"method {name!r} at {label!r}"
@@ -130,6 +149,8 @@ class Study:
             point: with_feasible_scores(systems[point[0]], result)
             for point, result in zip(points, self._results([*points.values()]), strict=True)
         }
+        cells = {k: [(points[k, name], {"scheme": str(name)}) for name in methods] for k in systems}
+        self._enter([row("sweep", "case", levels[label], cells[label]) for label in systems])
         tables = {
             label: _join([results[label, name] for name in methods], "scheme", methods)
             for label in systems
@@ -154,21 +175,35 @@ class Study:
         """`compute` for each of many settings, in parallel."""
         short, code = dict(probe) if probe else None, library()
         label = getattr(function, "__name__", "the function")
-        return self._results([Job(Work(function, dict(s), short, code, label)) for s in settings])
+        wanted = [Job(Work(function, dict(s), short, code, label)) for s in settings]
+        results = self._results(wanted)
+        taken = {name for result in results for name in (*result.dims, *result.variables)}
+        dim = next(name for n in count() if (name := "call" + "_" * n) not in taken)
+        self._enter([row(j.work.kind, dim, _simple(j.work.settings), [(j, {})]) for j in wanted])
+        return results
 
     def figure(self, figure: Any, name: str, caption: str) -> None:
         """Show a figure with its caption, and save it as PDF and PNG under reports/local/."""
         gathering = os.environ.get("FIM_FIGURES")  # `make` gathers each notebook's figures.
         folder = Path(gathering or self.reports / "figures")
-        presenting.show_figure(figure, folder, name, caption, self._read)
+        dataset = self.store.claim(presenting.checked_name(name), caption)
+        presenting.show_figure(figure, folder, name, caption, dataset)
         if not gathering:
             presenting.note(f"Saved {folder / name}.pdf and .png.")
 
+    def table(self, table: pd.DataFrame, caption: str = "", name: str | None = None) -> None:
+        """Show a table. `name` is that of its committed dataset, by default the notebook's."""
+        dataset = self.store.claim(name and presenting.checked_name(name), caption)
+        presenting.show_table(table, caption, dataset)
+
     say = staticmethod(presenting.say)
-    table = staticmethod(presenting.show_table)
 
     def _runs(
-        self, curves: Mapping[Any, Mapping[str, Any]], seeds: Iterable[int] | None, whole: bool
+        self,
+        curves: Mapping[Any, Mapping[str, Any]],
+        levels: Mapping[Any, Mapping[str, Any]],
+        seeds: Iterable[int] | None,
+        whole: bool,
     ) -> dict[Any, Run]:
         seeds, code = check_seeds(self.seeds if seeds is None else seeds), library()
         works, optima, runs = [], [], {}
@@ -185,16 +220,23 @@ class Study:
         for label, work, best in zip(curves, works, self._results(optima), strict=True):
             each = [next(results) for _ in seeds]
             if not whole or len({run.sizes["episode"] for run in each}) > 1:
-                each = [jobs.thinned(run) for run in each]  # as the committed ones are
+                each = [_thinned(run) for run in each]  # as the committed ones are
             system, training = work.settings.values()
             joined = _join(each, "seed", seeds).merge(best)
             joined.attrs |= {name: each[0].attrs[name] for name in ("system", "training")}
             runs[label] = Run(joined, system, **training.own)
+        rows = []
+        for label, work, best_job in zip(curves, works, optima, strict=True):
+            cells = [(Job(work, seed), {"seed": seed}) for seed in seeds]
+            rows.append(row("run", "curve", levels[label], [*cells, (best_job, {})]))
+        self._enter(rows)
         return runs
+
+    def _enter(self, rows: list[Row]) -> None:
+        self.store.enter(rows)
 
     def _results(self, wanted: list[Job]) -> list[xr.Dataset]:
         if not wanted:
             raise ValueError("nothing to compute: give at least one curve, system and method")
-        self._read |= {job.name: job.work.label for job in wanted if job.work.storable}
         where = self.workers, self.cluster, self.device, self.checkpoint_seconds
         return results_of(wanted, self.store, *where)

@@ -38,6 +38,9 @@ class StoredStudy(fim.Study):
                 self.read[self.store.path(job)] = result.drop_vars("weights", errors="ignore")
         return [self.read[self.store.path(job)] for job in wanted]
 
+    def _enter(self, rows: list) -> None:
+        """What it reads belongs to other notebooks' figures, and makes no dataset of its own."""
+
     def curves(self, changes: Changes) -> Curves:
         """Those curves whose seeds are all stored."""
         found = {}
