@@ -36,6 +36,18 @@ def test_the_log_probability_is_that_of_a_squashed_gaussian():
     torch.testing.assert_close(log_probability, policy.log_prob(action).sum(-1), atol=1e-4, rtol=0)
 
 
+def test_centring_takes_out_the_value_of_each_channel_and_not_just_their_mean():
+    """Two channels, worth 0 and 100. No step leaves its channel, so neither value may come back."""
+    batch, channel = random_batch(), (torch.arange(BATCH) % 2).double()[:, None]
+    batch = batch._replace(observation=channel, next_observation=channel + 0.01)
+
+    def target(**settings):
+        return fim.losses.td_target(make_agent(**settings), batch, lambda s: 100 * s[:, 0])
+
+    torch.testing.assert_close(target(), batch.reward + 0.99)
+    torch.testing.assert_close(target(centring=False), batch.reward + 0.99 + 99 * channel[:, 0])
+
+
 def test_adam_takes_the_steps_of_torchs_optimiser():
     ours = torch.nn.Linear(3, 2).double()
     theirs = deepcopy(ours)

@@ -171,5 +171,5 @@ def test_an_outside_agent_gets_our_budget_channels_and_history():
     last = fim.evaluate(system, channels, method(system, channels)).energy_efficiency.item()
     assert history.score_energy_efficiency[-1] == pytest.approx(last, rel=1e-5)
     assert history.score_total_power.min() > 1
-    with pytest.raises(ValueError, match="0 of its 10 steps"):
+    with pytest.raises(ValueError, match="0 of its 5 steps"):
         fim.train(system, agent=lambda *_: (abs, abs), episodes=1)

@@ -69,11 +69,13 @@ def test_a_loss_that_cannot_be_traced_runs_eagerly(factor):
 
 def td3_critic_loss(agent, batch):
     """The smaller of the twin targets, at the target actor's action plus clipped noise."""
-    with torch.no_grad():
-        action = agent.target_actor(batch.next_observation).action
+
+    def value(observation):
+        action = agent.target_actor(observation).action
         smoothed = (action + (0.2 * batch.noise).clamp(-0.5, 0.5)).clamp(-1, 1)
-        value = agent.target_critics(batch.next_observation, smoothed).amin(0)
-        target = losses.td_target(agent, batch.reward, value)
+        return agent.target_critics(observation, smoothed).amin(0)
+
+    target = losses.td_target(agent, batch, value)
     return (agent.critics(batch.observation, batch.action) - target).square().mean()
 
 

@@ -46,10 +46,21 @@ def test_aiw_weights_by_hand():
     np.testing.assert_allclose(reward.weights()[0, 0], [1 / UNIT, 0.75, 0, 0.25, 0, 0], rtol=1e-5)
     both = -(0.75 * 0.4 + 0.25 * 0.9)
     np.testing.assert_allclose(earned[0], [2 / UNIT, -0.2, both, 12 / UNIT], rtol=1e-5)
-    replayed = reward.replayed(terms, earned, reward.weights())[0]
+    replayed = reward.replayed(terms, earned, 0, reward.weights())[0]
     np.testing.assert_allclose(replayed, [2 / UNIT, -0.75 * 0.2, both, 12 / UNIT], rtol=1e-5)
     reward.clear()
     assert not reward.weights()[..., 1:].any()
+
+
+def test_the_additive_reward_weighs_ee_and_each_violation_by_its_mean_over_all_steps():
+    reward = reward_of(reward="additive")
+    terms, earned = reward.observe(*EPISODE)
+    inverse = np.array([1 / 6, 1 / 0.15, 0, 1 / 0.225, 0, 0])  # 24, 0.6 and 0.9 over four steps
+    nu = inverse / inverse.sum()
+    np.testing.assert_allclose(reward.weights()[0, 0], nu, rtol=1e-4)
+    assert earned[0, 0] == pytest.approx(2) and earned[0, 3] == pytest.approx(12 * nu[0], rel=1e-4)
+    third = reward.replayed(terms, earned, 0, reward.weights())[0, 2]
+    assert third == pytest.approx(6 * nu[0] - 0.4 * nu[1] - 0.9 * nu[3], rel=1e-4)
 
 
 def test_every_user_below_the_minimum_rate_counts():
@@ -84,4 +95,4 @@ def test_the_printed_reward_follows_equations_4_to_7():
     f = terms[0, 0, :5].numpy()
     weights = (1 / abs(f)) / (1 / abs(f)).sum()
     assert earned.item() == pytest.approx(weights @ (f * [1, 1, 1, 1, -1]), rel=1e-5)
-    assert reward.replayed(terms, earned, reward.weights()) is earned
+    assert reward.replayed(terms, earned, 0, reward.weights()) is earned

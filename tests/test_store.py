@@ -176,7 +176,7 @@ def test_any_edit_stops_committed_results_until_accepted(path, published, monkey
     "edit",
     [
         (fim.System, "static_power_w", property(lambda system: 1.15)),
-        (losses, "td_target", lambda agent, reward, value: reward + 0.99 * value),
+        (losses, "td_target", lambda agent, batch, value: batch.reward + 0.5),
     ],
 )
 def test_an_edit_that_changes_the_numbers_cannot_be_accepted(path, published, monkeypatch, edit):

@@ -10,7 +10,7 @@ import xarray as xr
 
 import fim_lib as fim
 from fim_lib.learning.algorithm import Trainer
-from fim_lib.learning.environment import Draws, Environment
+from fim_lib.learning.environment import Environment
 from fim_lib.learning.policy import Policy
 from fim_lib.learning.replay import Replay
 
@@ -82,23 +82,33 @@ def test_the_last_score_is_what_the_policy_gets_from_evaluate(changes, settings)
 
 @pytest.mark.parametrize("changes", [{}, {"access": "oma", "ris": "reflect"}, {"group_size": 2}])
 def test_polar_actions_can_fail_only_3b(changes):
-    system, training = SYSTEM.replace(**changes), fim.Training()
+    system, training = SYSTEM.replace(**changes), fim.Training(actions="polar")
     environment = Environment(system, training)
     channels = environment.channels(range(50), 0)[0]
-    start = environment.observe(environment.start(channels))
+    start = environment.observe(idle := environment.start(channels))
     torch.manual_seed(0)
-    link = environment.apply(channels, torch.randn(50, environment.action_size).clamp(-1, 1))
+    link = environment.apply(idle, torch.randn(50, environment.action_size).clamp(-1, 1))
     observation, metrics = environment.observe(link), link.metrics()
     assert (metrics.violation[:, 1:] <= 1e-4).all()
     assert start.shape == observation.shape == (50, 128 + 128 + 128 + 16 + 1)
     assert 0.1 < observation.std() < 2
 
 
-def test_the_fresh_protocol_is_scored_on_draws_never_trained_on():
-    draws = Draws(SYSTEM, fim.Training(protocol="fresh", score_draws=20))
-    scored, trained = draws.scored(0, 0)["ris_user"], draws.trained(0, slice(0, 20))["ris_user"]
-    np.testing.assert_array_equal(scored, fim.draw_channels(SYSTEM, 20).ris_user)
-    assert not np.isin(trained, scored).any() and len(np.unique(trained)) == trained.size
+def test_free_actions_leave_3b_to_3d_to_the_agent_and_the_history_counts_each():
+    history = train(episodes=20, updates_per_episode=0, exploration_noise=3).history
+    failed = history.violated.mean(["seed", "episode"]).to_series()
+    assert list(failed.index[failed > 0]) == ["sic", "users_per_subcarrier", "power"]
+    assert (history.violated.max("constraint") <= 1 - history.feasible + 1e-6).all()
+    weights = history.reward_weight.isel(episode=-1).sel(term=list(failed.index[:3]))
+    assert (weights > 0).all() and weights.sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("recency", "newest_eighth"), [(1, 1 / 8), (3, 1 / 2)])
+def test_replay_favours_new_steps_by_its_recency(recency, newest_eighth):
+    training = fim.Training(episodes=80, steps_per_episode=1, recency=recency)
+    rows = Replay(training, 1, (1, 1, 6), "cpu").locate((torch.arange(8000.0) + 0.5) / 8000, 80)
+    assert len(rows.unique()) == 80
+    assert (rows // 2 >= 70).float().mean() == pytest.approx(newest_eighth)
 
 
 def test_replay_keeps_the_newest_steps_with_their_successors():
@@ -107,7 +117,8 @@ def test_replay_keeps_the_newest_steps_with_their_successors():
     for episode in range(3):
         labels = 100 * torch.arange(2.0)[:, None] + 10 * episode + torch.arange(3.0)
         taken = labels[:, :2]
-        replay.store(episode, labels[..., None], -taken[..., None], torch.zeros(2, 2, 6), taken)
+        earned = torch.stack([taken, taken], -1)
+        replay.store(episode, labels[..., None], -taken[..., None], torch.zeros(2, 2, 6), earned)
     rows = replay.locate(torch.linspace(0, 0.999, 40), 3)
     for memory, kept in zip(replay.memory, [{10, 11, 20, 21}, {110, 111, 120, 121}], strict=True):
         observation, action, _, reward, following = (x[:, 0] for x in replay.read(memory, rows))
@@ -133,8 +144,15 @@ def test_a_policy_saved_in_format_1_acts_as_it_did():
         np.testing.assert_allclose(values, saved[name], rtol=1e-4, atol=1e-6)
 
 
-def test_training_is_the_computation_of_format_1():
+def test_training_is_the_computation_of_format_1(monkeypatch):
     """The file's run was trained with derivatives written by hand, so they check ours."""
+
+    @torch.no_grad()
+    def centred_on_the_batch(agent, batch, value):
+        later = value(batch.next_observation)
+        return batch.reward + agent.settings.discount * (later - later.mean())
+
+    monkeypatch.setattr(fim.losses, "td_target", centred_on_the_batch)
     saved = fim.Run(fim.load(Path(__file__).with_name("format_1_run.nc")))
     again = fim.train(saved.system, device="cpu", **dict(saved.training)).dataset
     np.testing.assert_allclose(

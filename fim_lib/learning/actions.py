@@ -29,7 +29,7 @@ def action_layout(system: System, actions: str) -> dict[str, int]:
             layout |= {"split": elements} if sectors == 2 else {}
     if actions != "surfaces":
         layout |= {"beam": links * system.antennas * 2, "assigned": links}
-        layout |= {"power": links} if actions == "polar" else {}
+        layout |= {"power": links} if actions != "as_printed" else {}
     elif obstacle := closed_form_obstacle(system):
         raise ValueError(f"actions='surfaces' needs the closed form, which fails under {obstacle}")
     elif not layout:
@@ -37,7 +37,7 @@ def action_layout(system: System, actions: str) -> dict[str, int]:
     for name, variable in system.variables().items():
         count = math.prod(system.sizes[dim] for dim in variable.dims)
         layout[f"own {name}"] = count * (1 + variable.beam)
-        if variable.beam and actions == "polar":
+        if variable.beam and actions != "as_printed":
             layout[f"own {name} power"] = count // system.antennas
     return layout
 
@@ -66,17 +66,31 @@ def decode_surfaces(system: System, training: Training, parts: Parts) -> tuple[T
     return height, like.new_zeros(*batch, 2, elements, 1, 1, dtype=like.dtype.to_complex())
 
 
+def _at_level(system: System, training: Training, beam: Tensor, level: Tensor) -> Tensor:
+    """The directions of `beam` (..., M), each at a power whose `level` in [−1, 1] is in dB."""
+    # Polar beams top out at an equal share of P_max, so that a per-subcarrier budget always holds.
+    top = system.max_power_w / (system.users_per_subcarrier if training.actions == "polar" else 1)
+    decades = (level.reshape(beam.shape[:-1]) - 1) * (training.power_range_db / 20)
+    power = (decades * math.log(10)).exp() * top
+    return beam * (power / squared(beam).sum(-1).clamp(min=1e-20)).sqrt()[..., None]
+
+
 def _beams(
     system: System, training: Training, entries: Tensor, level: Tensor | None, *shape: int
 ) -> Tensor:
-    """Beams (..., *shape, M): amplified entries as printed, or their direction at a `level` in dB."""
+    """Beams (..., *shape, M): amplified entries as printed, or their direction at a `level`."""
     beam = _complex(entries, *shape, system.antennas)
     if level is None:
         return beam * training.action_amplifier
-    # The top of the dB scale is an equal share of P_max, so a per-subcarrier budget always holds.
-    decades = (level.reshape(beam.shape[:-1]) - 1) * (training.power_range_db / 20)
-    power = (decades * math.log(10)).exp() * (system.max_power_w / system.users_per_subcarrier)
-    return beam * (power / squared(beam).sum(-1).clamp(min=1e-20)).sqrt()[..., None]
+    return _at_level(system, training, beam, level)
+
+
+def matched_beams(
+    system: System, training: Training, rows: Tensor, wish: Tensor, level: Tensor
+) -> tuple[Tensor, Tensor]:
+    """w and α: each user whose `wish` is above 0 gets a maximum-ratio beam at its `level`."""
+    assigned = (wish > 0).to(wish).reshape(rows.shape[:-1])
+    return _at_level(system, training, rows.conj(), level) * assigned[..., None], assigned
 
 
 def decode(system: System, training: Training, parts: Parts, channels: Channels) -> Downlink:
@@ -93,6 +107,7 @@ def decode(system: System, training: Training, parts: Parts, channels: Channels)
         rank = wish.argsort(dim=-2, descending=True, stable=True)
         top = rank[..., : system.users_per_subcarrier, :]
         assigned = assigned * torch.zeros_like(wish).scatter(-2, top, 1.0)
+    if training.actions != "as_printed":
         beam = beam * assigned[..., None]
     own = {}
     for name, variable in system.variables().items():

@@ -13,7 +13,7 @@ from torch.optim.adam import adam
 
 from fim_lib.learning import losses
 from fim_lib.learning.losses import Batch, Weights
-from fim_lib.learning.networks import Actor, Critic, Critics, build, mlp
+from fim_lib.learning.networks import Actor, Critic, Critics, Part, SharedCritic, build, mlp
 from fim_lib.learning.settings import Training
 
 DIAGNOSTICS = ("critic_loss", "actor_loss", "meta_loss", "gradient_ratio")
@@ -57,7 +57,13 @@ class Adam(nn.Module):
 class Agent(nn.Module):
     """SAC or DDPG, with or without the meta-critic. This is what a loss is given."""
 
-    def __init__(self, settings: Training, observation_size: int, action_size: int) -> None:
+    def __init__(
+        self,
+        settings: Training,
+        observation_size: int,
+        action_size: int,
+        parts: Sequence[Part] = (),
+    ) -> None:
         super().__init__()
         self.settings, sizes = settings, (observation_size, action_size)
         self.critic_loss = partial(settings.critic_loss or losses.critic_loss, self)
@@ -65,12 +71,13 @@ class Agent(nn.Module):
         self.auxiliary_loss = partial(settings.auxiliary_loss or losses.auxiliary_loss, self)
         self.meta_loss = partial(settings.meta_loss or losses.meta_loss, self)
 
-        self.actor = Actor(settings, *sizes)
+        self.actor = Actor(settings, *sizes, parts)
         self.actor_adam = Adam(learnable(self.actor), settings.actor_learning_rate)
         lagging = settings.sac_target_actor or not settings.soft
         self.lagging_actor = deepcopy(self.actor).requires_grad_(False) if lagging else None
 
-        critic = settings.critic or partial(Critic, hidden=settings.hidden)
+        ours = (lambda *_: SharedCritic(settings, parts)) if parts else partial(Critic, settings)
+        critic = settings.critic or ours
         count = settings.critic_count or (2 if settings.soft else 1)
         self.critics = Critics(build(critic, *sizes) for _ in range(count))
         self.critic_adam = Adam(learnable(self.critics), settings.critic_learning_rate)

@@ -16,9 +16,10 @@ from fim_lib.learning.losses import Batch
 from fim_lib.learning.replay import Replay
 from fim_lib.learning.rewards import Reward
 from fim_lib.learning.settings import Training
+from fim_lib.learning.shared import make_environment
 from fim_lib.learning.stack import Stack
 from fim_lib.model.memory import require_memory
-from fim_lib.model.metrics import Downlink
+from fim_lib.model.metrics import TOLERANCE, Downlink
 from fim_lib.model.system import System
 
 BLOCK = 16  # updates whose random numbers are drawn together
@@ -41,9 +42,10 @@ class Trainer:
         runs, self.done = len(seeds), 0
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
         require_memory(runs * bytes_per_run(system, training), f"training {runs} run(s)", free)
-        self.environment = Environment(system, training)
+        self.environment = make_environment(system, training)
         sizes = self.environment.observation_size, self.environment.action_size
-        self.stack = Stack(training, sizes, seeds, actor_rates, device)
+        parts = list(self.environment.parts.values())
+        self.stack = Stack(training, (*sizes, parts), seeds, actor_rates, device)
         self.reward = Reward(self.environment, runs, device)
         self.replay = Replay(training, runs, (*sizes, len(self.reward.terms)), device)
         logged = "temperature", *DIAGNOSTICS
@@ -65,7 +67,9 @@ class Trainer:
         seen, truth = environment.channels(self.seeds, self.done, self.device)
         with self.stack.seeded(self.done):
             noise = self.stack.normal(training.steps_per_episode, 1, environment.action_size)
-            *transitions, outcomes = self._play(noise, *to_tensors(seen), *to_tensors(truth))
+            *transitions, outcomes, failed = self._play(
+                noise, *to_tensors(seen), *to_tensors(truth)
+            )
             self.replay.store(self.done, *transitions)
 
             nu, diagnostics = self.reward.weights(), torch.zeros_like(self.latest)
@@ -74,37 +78,48 @@ class Trainer:
                 losses = self._update[number % training.actor_delay == 0](rows, noise, nu)
                 self.latest[:, : losses.shape[1]] = losses
                 diagnostics += self.latest / training.updates_per_episode
-            self._record(outcomes, diagnostics, nu)
+            self._record(outcomes, diagnostics, nu[:, 0], failed)
         self.done += 1
 
     @torch.inference_mode()
     def play(self, noise: Tensor, *channels: Tensor) -> tuple[Tensor, ...]:
-        """Lines 10–19: what replay keeps of an episode, and then its mean outcomes and reward.
+        """Lines 10–19: what replay keeps of an episode, its mean outcomes, and its violations.
 
         An action never depends on a reward, so all steps are scored together at the end.
         """
-        seen, truth = channels[:LINKS], from_tensors(channels[LINKS:]).map(lambda x: x[:, None])
-        first = observation = self.environment.observe(self.environment.start(from_tensors(seen)))
-        steps = []
+        environment, seen = self.environment, channels[:LINKS]
+        start = environment.start(from_tensors(seen))
+        first = observation = environment.observe(start)
+        steps, decided = [], list(start.allocation)
         for each in noise.unbind(1):
-            steps.append(self._step(observation, each, *seen, *self.stack.actor))
-            observation = steps[-1][0]
+            steps.append(self._step(observation, each, *seen, *decided, *self.stack.actor))
+            observation, _, *decided = steps[-1]
         observations, actions, *decided = (torch.stack(x, 1) for x in zip(*steps, strict=True))
-        link = Downlink(self.system, truth, self.environment.allocation(*decided))
+        over_steps = [x[:, None] for x in channels]
+        known, truth = from_tensors(over_steps[:LINKS]), from_tensors(over_steps[LINKS:])
+        allocation = environment.complete(known, environment.allocation(*decided))
+        link = Downlink(self.system, truth, allocation)
         metrics = link.metrics()
         terms, rewards = self.reward.observe(link, metrics)
         means = [mean_outcomes(self.system, metrics, len(noise)), rewards.mean(1, keepdim=True)]
         observations = torch.cat([first[:, None], observations], 1)
-        return observations, actions, terms, rewards, torch.cat(means, 1)
+        earned = torch.stack([rewards, environment.baseline(start.allocation, link)], -1)
+        violation = dict(zip(link.constraint_names, metrics.violation.unbind(-1), strict=True))
+        failed = torch.stack([violation[name] > TOLERANCE for name in self.reward.terms[1:]], -1)
+        return observations, actions, terms, earned, torch.cat(means, 1), failed.float().mean(1)
 
     def step(self, observation: Tensor, noise: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """Lines 13–14: the next observation, the action, and the allocation that it means."""
-        channels, actor = from_tensors(tensors[:LINKS]), tensors[LINKS:]
-        action = self.stack.act(actor, observation[:, None], noise)[:, 0]
+        """Lines 13–14: the next observation, the action, and the allocation that it means.
+
+        `tensors` are the channels, the allocation so far, and the actors' weights.
+        """
+        environment, weights = self.environment, -len(self.stack.actor)
+        before = environment.allocation(*tensors[LINKS:weights])
+        action = self.stack.act(tensors[weights:], observation[:, None], noise)[:, 0]
         if not self.training.soft:
             action = (action + self.training.exploration_noise * noise[:, 0]).clamp(-1, 1)
-        link = self.environment.apply(channels, action)
-        return self.environment.observe(link), action, *link.allocation
+        link = environment.apply(Downlink(self.system, from_tensors(tensors), before), action)
+        return environment.observe(link), action, *link.allocation
 
     def update(self, with_actor: bool, *tensors: Tensor) -> Tensor:
         """Lines 23–34 for one run. Returns DIAGNOSTICS, or only the first of them."""
@@ -113,7 +128,7 @@ class Trainer:
 
         def batch(rows: Tensor, use: int) -> Batch:
             observation, action, terms, earned, following = self.replay.read(memory, rows)
-            reward = self.reward.replayed(terms, earned[:, 0], nu)
+            reward = self.reward.replayed(terms, earned[:, 0], earned[:, 1], nu)
             return Batch(observation, action, reward, following, noise[use])
 
         def learn() -> list[Tensor]:
@@ -150,12 +165,12 @@ class Trainer:
             shape = count, 2 + training.meta, size, self.environment.action_size * noisy
             yield from zip(rows.unbind(2), self.stack.normal(*shape).unbind(1), strict=True)
 
-    def _record(self, outcomes: Tensor, diagnostics: Tensor, nu: Tensor) -> None:
+    def _record(self, outcomes: Tensor, diagnostics: Tensor, *by_term: Tensor) -> None:
         history, stack, runs = self.history, self.stack, len(outcomes)
         finite = diagnostics[:, :-1].isfinite().all(1) & stack.finite()
         history.healthy += finite & (history.healthy == self.done)
         temperature = stack.tensors["log_temperature"].exp()[:, None] * self.training.soft
-        history.log[self.done] = torch.cat([outcomes, temperature, diagnostics, nu[:, 0]], 1)
+        history.log[self.done] = torch.cat([outcomes, temperature, diagnostics, *by_term], 1)
         if self.done + 1 in history.scored:
             seen, truth = self.environment.channels(self.seeds, self.done, self.device, True)
             decided = self.environment.decide(
@@ -168,37 +183,40 @@ class Trainer:
 
     @cached_property
     def _play(self) -> Callable[..., tuple[Tensor, ...]]:
-        """`play`, as a CUDA graph where it is known to read no value back (the SVD does)."""
+        """`play`, as a CUDA graph where it is known to read no value back."""
         known = type(self.system) is System and "reward" not in self.training.own
-        traced = isinstance(self._step, torch.fx.GraphModule) and self.system.group_size == 1
+        known &= self.system.group_size == 1 and not self.environment.parts
+        traced = isinstance(self._step, torch.fx.GraphModule)
         return Graphed(self.play) if self.device.type == "cuda" and known and traced else self.play
 
     @cached_property
     def _step(self) -> Callable[..., tuple[Tensor, ...]]:
         """`step`, traced if the run is long. Water-filling iterates until done, so it cannot be."""
-        if self.execution == "eager" or self.training.actions == "surfaces":
-            return self.step
         environment = self.environment
+        fills = self.training.actions == "surfaces" and not environment.parts
+        if self.execution == "eager" or fills:
+            return self.step
         with torch.inference_mode(False), torch.no_grad():
             seen = environment.channels(self.seeds, self.done, self.device)[0]
-            observation = environment.observe(environment.start(seen))
+            observation = environment.observe(start := environment.start(seen))
             noise = observation.new_zeros(len(observation), 1, environment.action_size)
-            example = [observation, noise, *to_tensors(seen), *self.stack.actor]
+            before = map(torch.clone, start.allocation)  # A trace would merge views of one tensor.
+            example = [observation, noise, *to_tensors(seen), *before, *self.stack.actor]
             own = bool(self.training.own) or type(self.system) is not System
             return trace(self.step, example, own) or self.step
 
 
 def _weight_count(environment: Environment) -> int:
-    """Roughly the weights of our actor and two critics."""
-    hidden = environment.training.hidden
+    """Roughly the weights of our actor and two critics, shared ones as often as they are used."""
+    hidden, copies = environment.training.hidden, sum(p.count for p in environment.parts.values())
     inner = sum(inputs * outputs for inputs, outputs in pairwise(hidden))
     outer = 3 * environment.observation_size + 4 * environment.action_size
-    return 3 * inner + max(hidden) * outer
+    return 3 * inner * (copies or 1) + max(hidden) * outer
 
 
 def bytes_per_run(system: System, training: Training) -> int:
     """Roughly the memory of one run: replay, networks with their optimisers, and batches."""
-    environment = Environment(system, training)
+    environment = make_environment(system, training)
     rows = min(training.episodes * training.steps_per_episode, training.replay_capacity)
     rows += rows // training.steps_per_episode + 4 * BLOCK * training.batch_size
     rows += 8 * training.score_draws * (training.protocol == "fresh")
@@ -208,7 +226,7 @@ def bytes_per_run(system: System, training: Training) -> int:
 
 def seconds_per_run(system: System, training: Training) -> float:
     """A rough cost on one core: (16) at a typical speed, plus the overhead of small tensors."""
-    products = _weight_count(Environment(system, training)) * training.batch_size
+    products = _weight_count(make_environment(system, training)) * training.batch_size
     execution = choose_execution(training, torch.device("cpu"))
     start, overhead = {"eager": (0, 4e-3), "traced": (2, 1e-3), "compiled": (8, 5e-5)}[execution]
     update = (1 + training.meta) * (overhead + 9e-11 * products)

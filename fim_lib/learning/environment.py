@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import xarray as xr
 from torch import Tensor
 
 from fim_lib.learning.actions import action_layout, decode
-from fim_lib.learning.settings import Absent, Training
-from fim_lib.model import datasets, pairing
+from fim_lib.learning.draws import Draws
+from fim_lib.learning.networks import Part
+from fim_lib.learning.settings import Training
+from fim_lib.model import datasets
 from fim_lib.model.channels import estimate_arrays
 from fim_lib.model.fading import Arrays, draw_arrays, typical_gains
 from fim_lib.model.metrics import Downlink
@@ -20,65 +21,6 @@ from fim_lib.model.physics import Allocation, Channels, Paths
 from fim_lib.model.system import System
 
 SPREAD = 0.3  # The typical size of a complex entry of the observation.
-
-
-class Draws:
-    """The channels on which a seed trains and is scored.
-
-    "fixed" uses `draw_channels(system, 1, seed)` for both. "fresh" is scored on
-    `draw_channels(system, score_draws, seed)`, and trains on a stream that no user can draw.
-    A user's own channels are taken in turn, and scored on the first `score_draws` of them.
-    """
-
-    def __init__(self, system: System, training: Training) -> None:
-        self.system, self.training = system, training
-
-    @cached_property
-    def own(self) -> xr.Dataset:
-        """The user's channels."""
-        given: Any = self.training.channels
-        channels = given() if isinstance(given, Absent) else given
-        pairing.require_truth(channels)
-        return channels if "draw" in channels.dims else channels.expand_dims("draw")
-
-    @cached_property
-    def _own_arrays(self) -> Arrays:
-        return datasets.channel_arrays(self.system, self.own)
-
-    def scored(self, seed: int, episode: int) -> Arrays:
-        """The draws on which a seed is scored in an episode."""
-        draws = slice(0, self.training.score_draws)
-        if self.training.channels is not None:
-            return {name: values[draws] for name, values in self._own_arrays.items()}
-        if self.training.protocol == "fresh":
-            return draw_arrays(self.system, seed, draws)
-        change = self.training.change if episode >= self.training.episodes // 2 else "none"
-        arrays = draw_arrays(
-            self.system, seed, slice(1, 2) if change == "geometry" else slice(0, 1)
-        )
-        if change == "channel":  # Users and scatterers stay where they are; every phase is new.
-            for name, other in draw_arrays(self.system, seed, slice(1, 2)).items():
-                if np.iscomplexobj(other):
-                    arrays[name] = np.abs(arrays[name]) * np.exp(1j * np.angle(other))
-        return arrays
-
-    def trained(self, seed: int, episodes: slice) -> Arrays:
-        """The draws on which a seed trains in some episodes; under "fixed", in the first of them."""
-        if self.training.channels is not None:
-            draws = range(episodes.start, episodes.stop)
-            return {k: values.take(draws, 0, mode="wrap") for k, values in self._own_arrays.items()}
-        if self.training.protocol == "fresh":
-            return draw_arrays(self.system, seed, episodes, training=True)
-        return self.scored(seed, episodes.start)
-
-    def dataset(self, seed: int, episode: int) -> xr.Dataset:
-        """`scored`, labelled."""
-        if self.training.channels is not None:
-            return self.own.isel(draw=slice(self.training.score_draws))
-        arrays = {k: v for k, v in self.scored(seed, episode).items() if k in datasets.SCHEMA}
-        draws = np.arange(len(arrays["direct_gain"]))
-        channels = datasets.make_dataset(self.system, arrays, draw=draws)
-        return channels.assign_attrs(seed=seed) if self.training.change == "none" else channels
 
 
 def to_tensors(channels: Channels) -> list[Tensor]:
@@ -97,7 +39,7 @@ class Environment:
     def __init__(self, system: System, training: Training) -> None:
         self.system, self.training, self.draws = system, training, Draws(system, training)
         self.layout = action_layout(system, training.actions)
-        self.action_size = sum(self.layout.values())
+        self.parts: dict[str, Part] = {}  # what shares weights: here, nothing
         self.gains = typical_gains(system)
         if training.channel_gains:
             noise = system.noise_power_w, system.noise_power_w, 1
@@ -105,6 +47,11 @@ class Environment:
                 max(g / n, 1e-30) for g, n in zip(training.channel_gains, noise, strict=True)
             ]
         self._kept: tuple[Any, Any] = None, None
+
+    @property
+    def action_size(self) -> int:
+        """The length of an action."""
+        return sum(self.layout.values())
 
     @cached_property
     def example(self) -> Downlink:
@@ -125,18 +72,23 @@ class Environment:
         self, seeds: Sequence[int], episode: int, device: Any = "cpu", scoring: bool = False
     ) -> tuple[Channels, Channels]:
         """What the agents see in an episode, and the truth, one seed's draws after another's."""
-        training, draws = self.training, self.draws
-        moving = not scoring and (training.protocol == "fresh" or training.channels is not None)
-        key = list(seeds), device, scoring, episode if moving else episode >= training.episodes // 2
+        draws, moving = self.draws, not scoring and self.draws.moving(episode)
+        ahead = min(64, 1 + 1000 // len(seeds)) if moving else 1  # episodes drawn together
+        now = slice(first := episode - episode % ahead, first + ahead)
+        key = list(seeds), device, scoring, moving, first if moving else draws.stage(episode)
         if key != self._kept[0]:
-            now = slice(episode, episode + 1)
-            each = [draws.scored(s, episode) if scoring else draws.trained(s, now) for s in seeds]
+            each = [draws.trained(s, now) if moving else draws.scored(s, episode) for s in seeds]
             arrays = {name: np.concatenate([one[name] for one in each]) for name in each[0]}
-            seen = truth = self.tensors(arrays, device)
-            if self.system.estimation_error:
-                seen = self.tensors(estimate_arrays(self.system, arrays), device)
-            self._kept = key, (seen, truth)
-        return self._kept[1]
+            kept = (
+                [arrays, estimate_arrays(self.system, arrays)]
+                if self.system.estimation_error
+                else [arrays]
+            )
+            self._kept = key, [self.tensors(one, device) for one in kept]
+        found = self._kept[1]
+        if moving:
+            found = [one.map(lambda x: x[episode - first :: ahead].contiguous()) for one in found]
+        return found[-1], found[0]
 
     def allocation(self, *tensors: Tensor) -> Allocation:
         """An allocation from its fields in order, the system's own included."""
@@ -151,10 +103,18 @@ class Environment:
         idle = self.allocation(beam[:, 0, 0].real, beam, beam[..., 0].real, blocks)
         return Downlink(system, channels, idle, rate=idle.assigned)
 
-    def apply(self, channels: Channels, action: Tensor) -> Downlink:
-        """What an action (draw, ·) in [−1, 1] brings about."""
+    def apply(self, link: Downlink, action: Tensor) -> Downlink:
+        """What an action (draw, ·) in [−1, 1] brings about. Only `link`'s channels matter here."""
         parts = dict(zip(self.layout, action.split(list(self.layout.values()), -1), strict=True))
-        return decode(self.system, self.training, parts, channels)
+        return decode(self.system, self.training, parts, link.channels)
+
+    def complete(self, channels: Channels, allocation: Allocation) -> Allocation:
+        """What `apply` decided, with any part that no observation needs. Here there is none."""
+        return allocation
+
+    def baseline(self, first: Allocation, steps: Downlink) -> Tensor:
+        """(run, step): the utility that a step's reward is measured from. No action affects it."""
+        return torch.zeros_like(steps.sum_rate)
 
     def observe(self, link: Downlink) -> Tensor:
         """The state {g, H, h, Γ, R_T}, (draw, ·), scaled to order one.
@@ -176,5 +136,5 @@ class Environment:
         """Let `act`, from observations to actions, play one episode; its last action counts."""
         link = self.start(channels)
         for _ in range(self.training.steps_per_episode):
-            link = self.apply(channels, act(self.observe(link)))
-        return link.allocation
+            link = self.apply(link, act(self.observe(link)))
+        return self.complete(channels, link.allocation)

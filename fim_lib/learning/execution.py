@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fim_lib.learning.settings import Training
 
 TRACE_FROM, COMPILE_FROM = 150, 2500  # updates in a run, from which each repays its start-up
+GROUP = 5  # runs whose compiled update fits in the cache; one compilation serves all multiples
 VIEWS = {f"aten.{name}.default" for name in ("detach", "expand", "view", "_unsafe_view")}
 COMPILER: dict[str, Any] = {
     "deterministic": True,  # With the next, or Adam's powers are computed anew for every weight.
@@ -177,22 +178,25 @@ class OverRuns:
         self, function: Callable[..., Tensor], state: Sequence[Tensor], execution: str, own: bool
     ) -> None:
         self.function, self.state, self.execution, self.own = function, state, execution, own
-        self.call: Callable[..., Tensor] | None = None
+        self.calls: list[Callable[..., Tensor]] = []
+        runs, in_groups = len(state[0]), execution == "compiled" and not state[0].is_cuda
+        self.together = GROUP if in_groups and runs % GROUP == 0 else runs
 
     def __call__(self, *arguments: Tensor) -> Tensor:
-        arguments = tuple(argument.contiguous() for argument in arguments)
-        self.call = self.call or self._prepare([*self.state, *arguments])
-        return self.call(*arguments)
+        groups = list(zip(*(x.contiguous().split(self.together) for x in arguments), strict=True))
+        self.calls = self.calls or self._prepare(groups[0])
+        return torch.cat([call(*group) for call, group in zip(self.calls, groups, strict=True)])
 
-    def _prepare(self, example: list[Tensor]) -> Callable[..., Tensor]:
+    def _prepare(self, arguments: Sequence[Tensor]) -> list[Callable[..., Tensor]]:
+        split = ([x.detach() for x in whole.split(self.together)] for whole in self.state)
+        states = list(zip(*split, strict=True))
+        example = [*states[0], *arguments]
         module = self.execution != "eager" and trace(self.function, example, self.own, stacked=True)
         if not module:
-            return self._run_by_run
+            return [partial(self._run_by_run, *state) for state in states]
         fast = compile_trace(module, example) if self.execution == "compiled" else module
-        bound = partial(fast, *self.state)
-        return Graphed(bound) if example[0].is_cuda else bound
+        bound = [partial(fast, *state) for state in states]
+        return [Graphed(bound[0])] if example[0].is_cuda else [*bound]
 
-    def _run_by_run(self, *arguments: Tensor) -> Tensor:
-        return torch.stack(
-            [self.function(*run) for run in zip(*self.state, *arguments, strict=True)]
-        )
+    def _run_by_run(self, *tensors: Tensor) -> Tensor:
+        return torch.stack([self.function(*run) for run in zip(*tensors, strict=True)])

@@ -27,6 +27,7 @@ SETTINGS = (
     "reward", "observation", "actions", "channels", "protocol",
     "steps_per_episode", "power_range_db", "action_amplifier", "fixed_weights",
 )  # fmt: skip
+STEPS = 10  # in an episode, by default
 SHOWN = ("objective", "energy_efficiency", "sum_rate", "total_power", "feasible")
 
 Info = dict[str, Any]
@@ -79,7 +80,8 @@ class FimNomaVectorEnv(VectorEnv):
         if not isinstance(system, System | None):
             raise TypeError(f"system must be a fim_lib.System, not {type(system).__name__}")
         self.num_envs = whole_number("num_envs", num_envs, 1)
-        self.system, self.training = system or System.model_validate({}), Training(**settings)
+        self.system = system or System.model_validate({})
+        self.training = Training(**{"steps_per_episode": STEPS, **settings})
         self.core = Environment(self.system, self.training)
         size, largest = self.core.observation_size, float(np.finfo(np.float32).max)
         require_memory(100 * size * self.num_envs, f"{num_envs:,} environments")
@@ -128,7 +130,7 @@ class FimNomaVectorEnv(VectorEnv):
             first, info = self.reset()
             return first, np.zeros(self.num_envs), never, never.copy(), info
         action = action_tensor(actions, (self.num_envs, self.core.action_size))
-        self.link = self.core.apply(self._seen, action)
+        self.link = self.core.apply(self.link, action)
         observation = self.core.observe(self.link)
         step = self.core.allocation(*(part[:, None] for part in self.link.allocation))
         known = {"rows": self.link.rows[:, None]} if self._truth is self._seen else {}

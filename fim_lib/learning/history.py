@@ -36,7 +36,8 @@ def mean_outcomes(system: System, metrics: Metrics, runs: int) -> Tensor:
 
 
 class History:
-    """`log` is (episode, run, ·): OUTCOMES, the reward, `diagnostics`, and the weights of `terms`.
+    """`log` is (episode, run, ·): OUTCOMES, the reward, `diagnostics`, the weights of `terms`, and
+    how often the constraint of each later term failed.
 
     `scores` is (scored episode, run, OUTCOMES), of the policy without noise.
     """
@@ -56,7 +57,9 @@ class History:
             self.attrs["system_class"] = type(system).__name__
         count = min(training.scores, training.episodes)
         self.scored = [-(-k * training.episodes // count) for k in range(1, count + 1)]  # from 1
-        self.log = torch.zeros(training.episodes, runs, len(self.names) + len(terms), device=device)
+        self.log = torch.zeros(
+            training.episodes, runs, len(self.names) + len(terms) + len(terms[1:]), device=device
+        )
         self.scores = torch.zeros(count, runs, len(OUTCOMES), device=device)
         self.healthy = torch.zeros(runs, dtype=torch.long, device=device)  # episodes so far
 
@@ -94,9 +97,10 @@ class History:
                 variables[name][2]["long_name"] = goal.label
         variables["diverged"] = ("run", healthy < len(episodes), plain)
         if self.terms:
-            nu = log[len(self.names) :].transpose(1, 2, 0)
-            variables |= {"reward_weight": (("run", "episode", "term"), nu, plain)}
-            variables |= {"term": list(self.terms)}
+            nu, failed = np.split(log[len(self.names) :].transpose(1, 2, 0), [len(self.terms)], -1)
+            variables["reward_weight"] = ("run", "episode", "term"), nu, plain
+            variables["violated"] = ("run", "episode", "constraint"), failed, plain
+            variables |= {"term": list(self.terms), "constraint": list(self.terms[1:])}
         if weights is not None:
             variables["weights"] = (("run", "parameter"), weights.cpu().numpy(), plain)
         return xr.Dataset(variables, {"episode": episodes, "scored_episode": scored}, self.attrs)

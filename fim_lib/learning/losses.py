@@ -3,6 +3,7 @@
 Each is a scalar for one run. `train` takes a replacement for any of the first four by its name.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -26,11 +27,14 @@ class Batch(NamedTuple):
 
 
 def critic_loss(agent: "Agent", batch: Batch) -> Tensor:
-    """L of (14): the critics' mean squared TD error, with V′ = min Q′(s′, a′) − α log π(a′|s′)."""
-    with torch.no_grad():
-        action, log_probability, _ = agent.target_actor(batch.next_observation, batch.noise)
-        value = agent.target_critics(batch.next_observation, action).amin(0)
-        target = td_target(agent, batch.reward, value - agent.temperature * log_probability)
+    """L of (14): the critics' mean squared TD error, with V′ = min Q′(s, a) − α log π(a|s)."""
+
+    def value(observation: Tensor) -> Tensor:
+        action, log_probability, _ = agent.target_actor(observation, batch.noise)
+        least = agent.target_critics(observation, action).amin(0)
+        return least - agent.temperature * log_probability
+
+    target = td_target(agent, batch, value)
     return (agent.critics(batch.observation, batch.action) - target).square().mean()
 
 
@@ -58,8 +62,10 @@ def temperature_loss(agent: "Agent", batch: Batch) -> Tensor:
     return agent.log_temperature * (entropy + batch.action.shape[-1])
 
 
-def td_target(agent: "Agent", reward: Tensor, next_value: Tensor) -> Tensor:
-    """r + γV′. Centring takes the batch mean out of V′; see docs/agents.md."""
+@torch.no_grad()
+def td_target(agent: "Agent", batch: Batch, value: Callable[[Tensor], Tensor]) -> Tensor:
+    """r + γV′(s′), or with centring r + γ(V′(s′) − V′(s)); see docs/agents.md."""
+    later = value(batch.next_observation)
     if agent.settings.centring:
-        next_value = next_value - next_value.mean()
-    return reward + agent.settings.discount * next_value
+        later = later - value(batch.observation)
+    return batch.reward + agent.settings.discount * later

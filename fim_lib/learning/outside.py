@@ -11,7 +11,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from fim_lib.learning.environment import Draws
+from fim_lib.learning.draws import Draws
 from fim_lib.learning.gym_env import SETTINGS, FimNomaEnv, FimNomaVectorEnv, action_tensor
 from fim_lib.learning.history import History, mean_outcomes
 from fim_lib.learning.policy import allocate, environment_like

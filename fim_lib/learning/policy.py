@@ -10,6 +10,7 @@ from torch import Tensor
 from fim_lib.learning.environment import Environment
 from fim_lib.learning.networks import Actor, tensors_of
 from fim_lib.learning.settings import Training
+from fim_lib.learning.shared import make_environment
 from fim_lib.model import datasets
 from fim_lib.model.channels import estimate_channels
 from fim_lib.model.memory import chunks
@@ -23,7 +24,7 @@ MEANING_WITH_RIS = (*MEANING, "ris", "ris_elements", "group_size")
 
 def environment_like(trained: Environment, system: System) -> Environment:
     """`trained` on another system, or a ValueError if an agent would misread that one."""
-    then = trained.system
+    then, asked = trained.system, make_environment(system, trained.training)
     names = MEANING_WITH_RIS if then.has_ris or system.has_ris else MEANING
     pairs: dict[str, tuple] = {name: (getattr(then, name), getattr(system, name)) for name in names}
     if bool(then.morphing_range_wavelengths) != bool(system.morphing_range_wavelengths):
@@ -32,9 +33,11 @@ def environment_like(trained: Environment, system: System) -> Environment:
     pairs["variables"] = tuple(
         {k: v.dims for k, v in s.variables().items()} for s in (then, system)
     )
+    if trained.parts:  # Shared weights fit any number of each part.
+        pairs = {"parts": (list(trained.parts), list(asked.parts))}
     if differing := [f"{name}={a!r}, not {b!r}" for name, (a, b) in pairs.items() if a != b]:
         raise ValueError(f"this policy was trained with {'; '.join(differing)}")
-    return Environment(system, trained.training)
+    return asked
 
 
 def allocate(
@@ -60,9 +63,12 @@ class Policy:
     @property
     def actor(self) -> Actor:
         """The trained module."""
-        trained = Environment(self.system, self.training)
+        return self._actor(make_environment(self.system, self.training))
+
+    def _actor(self, environment: Environment) -> Actor:
+        shape = environment.observation_size, environment.action_size
         with torch.random.fork_rng([]):
-            actor = Actor(self.training, trained.observation_size, trained.action_size).eval()
+            actor = Actor(self.training, *shape, list(environment.parts.values())).eval()
         tensors = tensors_of(actor).values()
         sizes = [tensor.numel() for tensor in tensors]
         *parts, padding = self.weights.tensor_split(torch.tensor(sizes).cumsum(0))
@@ -73,5 +79,6 @@ class Policy:
         return actor
 
     def __call__(self, system: System, channels: xr.Dataset) -> xr.Dataset:
-        asked, actor = environment_like(Environment(self.system, self.training), system), self.actor
+        asked = environment_like(make_environment(self.system, self.training), system)
+        actor = self._actor(asked)
         return allocate(asked, channels, lambda x: asked.decide(lambda s: actor(s).action, x))

@@ -15,6 +15,8 @@ from fim_lib.model.tensors import squared
 # f₂ to f₅, and one more for a minimum rate, which the printed reward does not have.
 PENALTIES = ("sic", "users_per_subcarrier", "power", "scattering", "min_rate")
 EPSILON = 1e-6
+NUDGE_GAIN = 10.0  # A nudge of the surfaces earns far less than a whole allocation.
+GATED = ("aiw", "fixed")
 
 
 def reward_unit(environment: Environment) -> float:
@@ -28,7 +30,7 @@ def reward_unit(environment: Environment) -> float:
         generator = torch.Generator().manual_seed(0)
         actions = 2 * torch.rand(256, environment.action_size, generator=generator) - 1
         channels = idle.channels.map(lambda x: x.expand(len(actions), *x.shape[1:]))
-        utility = environment.apply(channels, actions).metrics().utility
+        utility = environment.apply(environment.start(channels), actions).metrics().utility
         return float(utility.nan_to_num(0, 0, 0).clamp(min=0).mean()) or 1.0
     direct, bs_ris, ris_user = environment.gains
     gain = direct + system.has_ris * system.ris_elements * bs_ris * ris_user
@@ -90,7 +92,7 @@ class Reward:
         self.fixed = torch.tensor(fixed, dtype=torch.float64, device=device)
         self.total = torch.zeros(runs, 1, len(self.terms), dtype=torch.float64, device=device)
         self.count = torch.zeros_like(self.total)
-        self.unit = reward_unit(environment)
+        self.unit = reward_unit(environment) / (NUDGE_GAIN if environment.parts else 1)
 
     def clear(self) -> None:
         """Forget the averages."""
@@ -106,7 +108,7 @@ class Reward:
             terms, counted = pad(terms, unprinted), pad(torch.ones_like(terms), unprinted)
         else:
             terms = repaired_terms(link, metrics, self.terms[1:])
-            counted = (terms > 0).to(terms)
+            counted = (terms > 0).to(terms) if self.kind != "additive" else torch.ones_like(terms)
         total = self.total + terms.abs().double().cumsum(1)
         count = self.count + counted.cumsum(1)
         self.total.copy_(total[:, -1:])
@@ -121,17 +123,21 @@ class Reward:
         return terms, reward
 
     def weights(self) -> Tensor:
-        """The current ν, (run, 1, term). In the repaired rewards the first is constant."""
+        """The current ν, (run, 1, term). In the gated rewards the first is constant."""
         return self._weights(self.total, self.count).float()
 
-    def replayed(self, terms: Tensor, earned: Tensor, weights: Tensor) -> Tensor:
-        """The rewards of stored steps: weighted anew if they are our repaired ones."""
-        return self._reward(terms, weights) if self.kind in ("aiw", "fixed") else earned
+    def replayed(self, terms: Tensor, earned: Tensor, baseline: Tensor, weights: Tensor) -> Tensor:
+        """What stored steps are learned from. Gated rewards are weighted anew, less the baseline."""
+        if self.kind in GATED:
+            return self._reward(terms, weights) - baseline / self.unit
+        return self._reward(terms, weights) if self.kind == "additive" else earned
 
     def _weights(self, total: Tensor, count: Tensor) -> Tensor:
         mean = total / count.clamp(min=1)
         if self.kind == "as_printed":
             return inverse_weights(mean, count > 0)
+        if self.kind == "additive":
+            return inverse_weights(mean, mean > 0)
         if callable(self.kind):
             return torch.zeros_like(mean)
         if self.kind == "aiw":
@@ -145,6 +151,8 @@ class Reward:
         if self.kind == "as_printed":
             # Every action decoding meets (3e) and (3f), so (5) always takes its first branch.
             return weighted[..., :4].sum(-1) - weighted[..., 4]
+        if self.kind == "additive":
+            return weighted[..., 0] - weighted[..., 1:].sum(-1)
         feasible = (terms[..., 1:] == 0).all(-1)
         gain = weighted[..., 0].log1p() if self.minimise else weighted[..., 0]  # 1/P is unbounded.
         return torch.where(feasible, gain, -weighted[..., 1:].sum(-1))

@@ -1,5 +1,6 @@
 """`train`, and the `Run` that it returns."""
 
+import json
 from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import Any
@@ -10,7 +11,7 @@ import xarray as xr
 from tqdm.auto import tqdm
 
 from fim_lib.learning.algorithm import Trainer
-from fim_lib.learning.environment import Draws
+from fim_lib.learning.draws import Draws
 from fim_lib.learning.execution import choose_device, flushed_denormals, torch_threads
 from fim_lib.learning.history import maximises_efficiency
 from fim_lib.learning.outside import OutsideTrainer
@@ -23,6 +24,8 @@ from fim_lib.model.evaluation import evaluate
 from fim_lib.model.settings import refuse_unknown
 from fim_lib.model.system import System
 from fim_lib.solvers.solve import solve
+
+UNRECORDED = {"action_gain": 3.0, "recency": 1.0}  # Format 1's runs had these, but list neither.
 
 
 class Run:
@@ -38,7 +41,7 @@ class Run:
         if not {"system", "training"} <= dataset.attrs.keys():
             raise ValueError("this dataset is no training run: it lacks the run's settings")
         self.dataset, self._system = dataset, system
-        recorded = Training.model_validate_json(dataset.attrs["training"])
+        recorded = Training(**UNRECORDED | json.loads(dataset.attrs["training"]))
         if extra := own.keys() - recorded.own.keys():
             refuse_unknown(own, Training.model_fields)
             raise ValueError(f"this run was not trained with your own {min(extra)}")

@@ -8,12 +8,29 @@ import numpy as np
 import xarray as xr
 from pydantic import ConfigDict, Field, field_serializer, field_validator, model_validator
 
-from fim_lib.model.parameters import NonNegative, Positive
+from fim_lib.model.parameters import Fraction, NonNegative, Positive
 from fim_lib.model.settings import Settings
 
 Width = Annotated[int, Field(ge=1, le=65536)]
 Code = Callable[..., Any]
 OWN = "own: "  # starts the name that a saved run keeps in place of a user's code or channels
+
+# Defaults that go with a choice. docs/agents.md says how they were tuned.
+SHARED = dict(
+    actions="surfaces", episodes=2000, steps_per_episode=10, updates_per_episode=4,
+    actor_learning_rate=1e-3, critic_learning_rate=1e-3, action_gain=3.0, saturation_penalty=0.01,
+    initial_temperature=0.003, temperature_learning_rate=1e-4, recency=1.0,
+)  # fmt: skip
+MATCHED = SHARED | dict(critic_learning_rate=3e-3, initial_temperature=0.02, replay_capacity=3000)
+DDPG: dict[str, Any] = dict()
+
+
+def _own_defaults(values: dict[str, Any]) -> dict[str, Any]:
+    if values.get("agent") == "unfolded":
+        return {"protocol": "fresh"}
+    if values.get("networks") == "shared":
+        return MATCHED if values.get("actions") == "matched" else SHARED
+    return DDPG if values.get("agent") in ("ddpg", "meta_ddpg") else {}
 
 
 @dataclass(frozen=True)
@@ -36,8 +53,9 @@ class Training(Settings):
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     agent: Literal["sac", "meta_sac", "ddpg", "meta_ddpg", "unfolded"] | Code = "meta_sac"
-    reward: Literal["aiw", "fixed", "as_printed"] | Code = "aiw"
-    actions: Literal["polar", "surfaces", "as_printed"] = "polar"
+    reward: Literal["aiw", "fixed", "additive", "as_printed"] | Code = "aiw"
+    actions: Literal["free", "polar", "surfaces", "matched", "as_printed"] = "free"
+    networks: Literal["flat", "shared"] = "flat"
     protocol: Literal["fixed", "fresh"] = "fixed"
 
     episodes: int = Field(default=8000, ge=1)
@@ -49,22 +67,26 @@ class Training(Settings):
     replay_capacity: int = Field(default=1_000_000, ge=1)
     action_amplifier: Positive = 10.0
 
-    steps_per_episode: int = Field(default=10, ge=1)
-    updates_per_episode: int = Field(default=2, ge=0)
-    hidden: tuple[Width, ...] = Field(default=(64, 64), min_length=1)
+    steps_per_episode: int = Field(default=5, ge=1)
+    updates_per_episode: int = Field(default=1, ge=0)
+    hidden: tuple[Width, ...] = Field(default=(32, 32), min_length=1)
     meta_learning_rate: Positive = 1e-3
-    initial_temperature: Positive = 0.003
-    temperature_learning_rate: NonNegative = 1e-4
+    initial_temperature: Positive = 0.01
+    temperature_learning_rate: NonNegative = 3e-4
     exploration_noise: Positive = 0.3  # DDPG's standard deviation, and where SAC's starts
-    saturation_penalty: NonNegative = 0.01  # on the actor's squared mean, before tanh
+    saturation_penalty: NonNegative = 0.025  # on the actor's squared mean, before tanh
+    action_gain: Positive = 16.0  # on a critic's input, or the observation would drown the action
+    recency: float = Field(default=3.0, ge=1)  # 1 samples replay evenly; more favours new steps
     centring: bool = True
     sac_target_actor: bool = False
-    power_range_db: Positive = 36.0
+    power_range_db: Positive = 40.0
     fixed_weights: tuple[NonNegative, ...] = Field(default=(0.2,) * 5, min_length=5)
 
     scores: int = Field(default=40, ge=1)  # how many times the noiseless policy is scored
     score_draws: int = Field(default=100, ge=1)  # under the fresh protocol
-    change: Literal["none", "channel", "geometry"] = "none"  # half-way through the fixed protocol
+    change: Literal["none", "channel", "geometry", "drift", "held_out"] = "none"
+    changes: int = Field(default=1, ge=1)  # of the channel or geometry, evenly spaced
+    correlation: Fraction = 0.999  # of the fading from one episode to the next, as it drifts
     execution: Literal["auto", "eager", "traced", "compiled"] = "auto"
 
     # A user's own parts. A network is a function of these sizes, or a module that each run copies.
@@ -96,6 +118,13 @@ class Training(Settings):
         """The user's code and channels, by field."""
         return {k: v for k, v in self if callable(v) or isinstance(v, xr.Dataset)}
 
+    def replace(self, **changes: Any) -> Self:
+        """A changed copy. A setting at its default follows a new `agent` or `networks` to theirs."""
+        plain = {name: field.default for name, field in type(self).model_fields.items()}
+        old, new = (plain | _own_defaults(x) for x in (dict(self), dict(self) | changes))
+        following = {k: new[k] for k in old if old[k] != new[k] and getattr(self, k) == old[k]}
+        return super().replace(**(following | changes))
+
     @field_serializer(
         "agent", "reward", "actor", "critic", "meta_critic", "critic_loss", "actor_loss",
         "auxiliary_loss", "meta_loss", "observation", "channels", when_used="json",
@@ -124,7 +153,7 @@ class Training(Settings):
             ]
         elif "channels" in values and channels is None:
             values["channel_gains"] = None
-        return {"protocol": "fresh", **values} if values.get("agent") == "unfolded" else values
+        return _own_defaults(values) | values
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -136,6 +165,17 @@ class Training(Settings):
             raise ValueError(f"change={self.change!r} needs protocol='fixed'")
         if self.change != "none" and self.channels is not None:
             raise ValueError(f"change={self.change!r} cannot go with channels of your own")
+        if self.changes > 1 and self.change not in ("channel", "geometry"):
+            raise ValueError("changes needs change='channel' or 'geometry'")
+        if (
+            self.correlation != type(self).model_fields["correlation"].default
+            and self.change != "drift"
+        ):
+            raise ValueError("correlation needs change='drift'")
+        if self.networks == "shared":
+            self._check_shared()
+        elif self.actions == "matched":
+            raise ValueError("actions='matched' needs networks='shared'")
         unused = self.own.keys() - {"agent", "channels"}
         if self.agent != "unfolded":
             unused -= {"reward", "observation"}
@@ -144,6 +184,14 @@ class Training(Settings):
         if unused:
             raise ValueError(f"agent={self.agent!r} would never use your {min(unused)}")
         return self
+
+    def _check_shared(self) -> None:
+        if self.agent == "unfolded" or callable(self.agent):
+            raise ValueError("networks='shared' is for our SAC and DDPG agents")
+        if self.actions not in ("surfaces", "matched"):
+            raise ValueError("networks='shared' needs actions='surfaces' or 'matched'")
+        if self.observation:
+            raise ValueError("networks='shared' has its own observation, and would never use yours")
 
 
 def _mean_power(channels: xr.Dataset, link: str) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from fim_lib.learning.agent import Agent
-from fim_lib.learning.networks import tensors_of
+from fim_lib.learning.networks import Part, tensors_of
 from fim_lib.learning.settings import Training
 
 
@@ -29,7 +29,7 @@ class Stack:
     def __init__(
         self,
         training: Training,
-        sizes: tuple[int, int],
+        sizes: tuple[int, int, Sequence[Part]],
         seeds: Sequence[int],
         rates: Sequence[float],
         device: torch.device,

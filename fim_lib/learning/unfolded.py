@@ -14,7 +14,7 @@ import xarray as xr
 from torch import Tensor
 
 from fim_lib.learning.agent import Adam
-from fim_lib.learning.environment import Draws
+from fim_lib.learning.draws import Draws
 from fim_lib.learning.history import OUTCOMES, History, mean_outcomes
 from fim_lib.learning.settings import Training
 from fim_lib.model import datasets, physics

@@ -240,7 +240,8 @@ def allocation_dataset(
     require_memory(size, f"an allocation for {len(draws):,} draws")
     arrays: Arrays = {}
     done = 0
-    for chunk in [allocation] if isinstance(allocation, Allocation) else allocation:
+    parts: Any = [allocation] if hasattr(allocation, "_fields") else allocation
+    for chunk in parts:
         for name, tensor in system.allocation(**chunk._asdict())._asdict().items():
             if name not in arrays:
                 kind = bool if name == "assigned" else schema(system)[name][2]

@@ -4,14 +4,31 @@ import xarray as xr
 
 from fim_lib.analysis.statistics import final, ratio_interval
 
-SMALLEST = 0.01  # The smallest effect that counts.
+# The smallest effect that matters: for the solver, and for agents, whose seeds vary far more.
+SMALLEST, SMALLEST_LEAD = 0.01, 0.03
+FAILURE = 0.10  # A setting fails if it trails the default by this share of the best found.
 
 
-def judge(effect: xr.Dataset) -> str:
+def judge(effect: xr.Dataset, smallest: float = SMALLEST) -> str:
     """The verdict on an interval that a claim expects to be positive."""
-    if effect["high"] < SMALLEST:
+    if effect["high"] < smallest:
         return "not supported"
-    return "supported" if effect["low"] > 0 and effect["mean"] >= SMALLEST else "inconclusive"
+    return "supported" if effect["low"] > 0 and effect["mean"] >= smallest else "inconclusive"
+
+
+def judge_agents(effect: xr.Dataset) -> str:
+    """`judge` for an effect over seeds."""
+    return judge(effect, SMALLEST_LEAD)
+
+
+def judge_no_worse(effect: xr.Dataset) -> str:
+    """The verdict on a claim that an agent trails by less than SMALLEST_LEAD."""
+    return judge(effect + SMALLEST_LEAD, 0)
+
+
+def gain(first: xr.Dataset, second: xr.Dataset) -> xr.Dataset:
+    """One curve's final noiseless score over another's, less 1: for curves on different systems."""
+    return ratio_interval(final(first["score"]), final(second["score"]), "seed") - 1
 
 
 def lead(first: xr.Dataset, second: xr.Dataset) -> xr.Dataset:
@@ -23,9 +40,8 @@ def leaders(values: xr.DataArray, dim: str, over: str = "draw") -> list:
     """The labels along `dim` that the highest mean does not beat, by the rule of `judge`."""
     top = values.sel({dim: values.mean(over).idxmax(dim)}, drop=True)
     gaps = ratio_interval(top - values, abs(top), over)
-    return [
-        one for one in values[dim].values.tolist() if judge(gaps.sel({dim: one})) != "supported"
-    ]
+    rule = judge_agents if over == "seed" else judge
+    return [one for one in values[dim].values.tolist() if rule(gaps.sel({dim: one})) != "supported"]
 
 
 def settling(history: xr.Dataset) -> xr.DataArray:

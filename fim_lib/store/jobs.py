@@ -162,8 +162,9 @@ def thinned(run: xr.Dataset) -> xr.Dataset:
     thin = run.isel(episode=starts + lengths - 1)
     for name, variable in run.data_vars.items():
         if "episode" in variable.dims:
-            totals = np.add.reduceat(np.moveaxis(variable.values, 0, -1), starts, axis=-1)
-            means = np.moveaxis(totals / lengths, -1, 0).astype(variable.dtype)
+            axis = variable.dims.index("episode")
+            totals = np.add.reduceat(np.moveaxis(variable.values, axis, -1), starts, axis=-1)
+            means = np.moveaxis(totals / lengths, -1, axis).astype(variable.dtype)
             thin[name] = thin[name].copy(data=means)
     return thin
 

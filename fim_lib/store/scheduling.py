@@ -21,14 +21,14 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from fim_lib.learning.algorithm import bytes_per_run, seconds_per_run
-from fim_lib.learning.execution import choose_device, seconds_per_stack
-from fim_lib.model.memory import require_memory
+from fim_lib.learning.execution import GROUP, choose_device, seconds_per_stack
+from fim_lib.model.memory import free_memory, require_memory
 from fim_lib.report.presenting import GreyLine, in_jupyter, note
 from fim_lib.store.jobs import Job, perform
 from fim_lib.store.store import Store, read_checkpoint, write_checkpoint
 from fim_lib.store.workers import here, pool
 
-STACK_BYTES = 1.2e9  # Keeps a checkpoint quick to write and to send.
+STACK_BYTES = 4e9  # A larger stack shares more overhead, but its checkpoint is slower to write.
 MOST_LOCKS = 128  # Each is an open file, and macOS allows 256.
 INTERRUPTED = "Finished results and checkpoints are saved, and the same command resumes from them."
 
@@ -46,10 +46,11 @@ def _stacks(jobs: list[Job], store: Store, workers: int, gpu: bool) -> list[Stac
                 note(f"Resuming {len(stack)} run(s) of {work.label} from their checkpoint.")
                 stacks.append(tuple(stack))
                 left = [job for job in left if job not in stack]
-        fitting = max(1, int(STACK_BYTES * (8 if gpu else 1) // bytes_per_run(**work.settings)))
-        most = min(32 if gpu else 8, fitting, math.ceil(len(runs) / workers))
-        count = math.ceil(len(left) / most)
-        stacks += [tuple(left[start::count]) for start in range(count)]
+        room = STACK_BYTES * 2 if gpu else min(STACK_BYTES, free_memory() / (3 * workers))
+        fitting = max(1, int(room // bytes_per_run(**work.settings)))
+        most = min(30, fitting, math.ceil(len(runs) / workers))
+        most -= most % GROUP * (most > GROUP)  # Whole groups need no compilation of their own.
+        stacks += [tuple(left[start : start + most]) for start in range(0, len(left), most)]
     return stacks
 
 

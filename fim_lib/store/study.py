@@ -26,7 +26,8 @@ from fim_lib.store.profile import SHIPPED, find_profile, read_profile
 from fim_lib.store.scheduling import results_of
 from fim_lib.store.store import Store
 
-SCORING = {"protocol", "score_draws", "change", "channels"}  # These decide a score's draws.
+# These decide the draws of a run's last score, and so do the episodes if the channel drifts.
+SCORING = {"protocol", "score_draws", "change", "changes", "correlation", "channels"}
 
 
 def _join(results: Sequence[xr.Dataset], dim: str, labels: Iterable[Any]) -> xr.Dataset:
@@ -212,7 +213,8 @@ class Study:
             system = changes.pop("system", self.system)
             training = self.training.replace(**changes)
             works.append(jobs.training_work(system, training, code, repr(label)))
-            scoring = type(training)(**{k: v for k, v in training if k in SCORING})
+            deciding = SCORING | ({"episodes"} if training.change == "drift" else set())
+            scoring = type(training)(**{k: v for k, v in training if k in deciding})
             settings = {"system": system, "training": scoring, "seeds": seeds}
             short = {"training": scoring.replace(score_draws=1), "seeds": seeds[:1]}
             optima.append(Job(Work(optimum, settings, short, code, f"the optimum of {label!r}")))

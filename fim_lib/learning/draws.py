@@ -1,0 +1,92 @@
+"""Which channels a run meets in each episode."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from fim_lib.learning.settings import Absent, Training
+from fim_lib.model import datasets, pairing
+from fim_lib.model.fading import Arrays, draw_arrays
+from fim_lib.model.system import System
+
+
+class Draws:
+    """The channels on which a seed trains and is scored.
+
+    "fixed" uses `draw_channels(system, 1, seed)` for both, until a `change`. "fresh" is scored on
+    `draw_channels(system, score_draws, seed)`, and trains on a stream that no user can draw.
+    A user's own channels are taken in turn, and scored on the first `score_draws` of them.
+    """
+
+    def __init__(self, system: System, training: Training) -> None:
+        self.system, self.training = system, training
+        self._paths: dict[int, Arrays] = {}
+
+    @cached_property
+    def own(self) -> xr.Dataset:
+        """The user's channels."""
+        given: Any = self.training.channels
+        channels = given() if isinstance(given, Absent) else given
+        pairing.require_truth(channels)
+        return channels if "draw" in channels.dims else channels.expand_dims("draw")
+
+    @cached_property
+    def _own_arrays(self) -> Arrays:
+        return datasets.channel_arrays(self.system, self.own)
+
+    def stage(self, episode: int) -> int:
+        """How often the scored channel has changed by an episode."""
+        training, episode = self.training, min(episode, self.training.episodes - 1)
+        if training.change in ("channel", "geometry"):
+            return ((episode + 1) * (training.changes + 1) - 1) // training.episodes
+        return episode if training.change == "drift" else 0
+
+    def moving(self, episode: int) -> bool:
+        """Whether this episode has a draw of its own."""
+        training = self.training
+        if training.change == "held_out":
+            return episode < training.episodes // 2
+        own = training.channels is not None
+        return own or training.protocol == "fresh" or training.change == "drift"
+
+    def scored(self, seed: int, episode: int) -> Arrays:
+        """The draws on which a seed is scored in an episode."""
+        draws = slice(0, self.training.score_draws)
+        if self.training.channels is not None:
+            return {name: values[draws] for name, values in self._own_arrays.items()}
+        if self.training.protocol == "fresh":
+            return draw_arrays(self.system, seed, draws)
+        now = slice(stage := self.stage(episode), stage + 1)
+        if self.training.change == "drift":
+            return self.trained(seed, now)
+        arrays = draw_arrays(self.system, seed, now)
+        if self.training.change == "channel" and stage:  # Only the phases are new.
+            for name, first in draw_arrays(self.system, seed, slice(0, 1)).items():
+                turn = np.exp(1j * np.angle(arrays[name]))
+                arrays[name] = np.abs(first) * turn if np.iscomplexobj(first) else first
+        return arrays
+
+    def trained(self, seed: int, episodes: slice) -> Arrays:
+        """The draws on which a seed trains in some episodes, or its one draw in the first."""
+        training, draws = self.training, range(episodes.start, episodes.stop)
+        if not self.moving(episodes.start):
+            return self.scored(seed, episodes.start)
+        if training.channels is not None:
+            return {k: values.take(draws, 0, mode="wrap") for k, values in self._own_arrays.items()}
+        if training.change != "drift":
+            return draw_arrays(self.system, seed, episodes, training=True)
+        if seed not in self._paths:
+            whole, rho = slice(0, training.episodes), training.correlation
+            self._paths[seed] = draw_arrays(self.system, seed, whole, correlation=rho)
+        return {k: values.take(draws, 0, mode="clip") for k, values in self._paths[seed].items()}
+
+    def dataset(self, seed: int, episode: int) -> xr.Dataset:
+        """`scored`, labelled."""
+        if self.training.channels is not None:
+            return self.own.isel(draw=slice(self.training.score_draws))
+        arrays = {k: v for k, v in self.scored(seed, episode).items() if k in datasets.SCHEMA}
+        draws = np.arange(len(arrays["direct_gain"]))
+        channels = datasets.make_dataset(self.system, arrays, draw=draws)
+        return channels.assign_attrs(seed=seed) if self.training.change == "none" else channels
