@@ -79,12 +79,10 @@ class Environment:
         if key != self._kept[0]:
             each = [draws.trained(s, now) if moving else draws.scored(s, episode) for s in seeds]
             arrays = {name: np.concatenate([one[name] for one in each]) for name in each[0]}
-            kept = (
-                [arrays, estimate_arrays(self.system, arrays)]
-                if self.system.estimation_error
-                else [arrays]
-            )
-            self._kept = key, [self.tensors(one, device) for one in kept]
+            found = [self.tensors(arrays, device)]
+            if self.system.estimation_error:
+                found.append(self.tensors(estimate_arrays(self.system, arrays), device))
+            self._kept = key, found
         found = self._kept[1]
         if moving:
             found = [one.map(lambda x: x[episode - first :: ahead].contiguous()) for one in found]

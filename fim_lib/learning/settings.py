@@ -14,6 +14,7 @@ from fim_lib.model.settings import Settings
 Width = Annotated[int, Field(ge=1, le=65536)]
 Code = Callable[..., Any]
 OWN = "own: "  # starts the name that a saved run keeps in place of a user's code or channels
+CORRELATION = 0.999
 
 # Defaults that go with a choice. docs/agents.md says how they were tuned.
 SHARED = dict(
@@ -22,12 +23,10 @@ SHARED = dict(
     initial_temperature=0.003, temperature_learning_rate=1e-4, recency=1.0,
 )  # fmt: skip
 MATCHED = SHARED | dict(critic_learning_rate=3e-3, initial_temperature=0.02, replay_capacity=3000)
-DDPG: dict[str, Any] = dict()
+DDPG = dict(recency=6.0, saturation_penalty=0.03, action_gain=12.0, exploration_noise=0.225)
 
 
 def _own_defaults(values: dict[str, Any]) -> dict[str, Any]:
-    if values.get("agent") == "unfolded":
-        return {"protocol": "fresh"}
     if values.get("networks") == "shared":
         return MATCHED if values.get("actions") == "matched" else SHARED
     return DDPG if values.get("agent") in ("ddpg", "meta_ddpg") else {}
@@ -86,7 +85,7 @@ class Training(Settings):
     score_draws: int = Field(default=100, ge=1)  # under the fresh protocol
     change: Literal["none", "channel", "geometry", "drift", "held_out"] = "none"
     changes: int = Field(default=1, ge=1)  # of the channel or geometry, evenly spaced
-    correlation: Fraction = 0.999  # of the fading from one episode to the next, as it drifts
+    correlation: Fraction = CORRELATION  # of the fading from one episode to the next, as it drifts
     execution: Literal["auto", "eager", "traced", "compiled"] = "auto"
 
     # A user's own parts. A network is a function of these sizes, or a module that each run copies.
@@ -153,7 +152,8 @@ class Training(Settings):
             ]
         elif "channels" in values and channels is None:
             values["channel_gains"] = None
-        return _own_defaults(values) | values
+        fresh = {"protocol": "fresh"} if values.get("agent") == "unfolded" else {}
+        return fresh | _own_defaults(values) | values
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -167,10 +167,7 @@ class Training(Settings):
             raise ValueError(f"change={self.change!r} cannot go with channels of your own")
         if self.changes > 1 and self.change not in ("channel", "geometry"):
             raise ValueError("changes needs change='channel' or 'geometry'")
-        if (
-            self.correlation != type(self).model_fields["correlation"].default
-            and self.change != "drift"
-        ):
+        if self.correlation != CORRELATION and self.change != "drift":
             raise ValueError("correlation needs change='drift'")
         if self.networks == "shared":
             self._check_shared()

@@ -112,9 +112,8 @@ class SharedEnvironment(Environment):
             scattering = diagonal_scattering(system, split.clamp(EDGE, math.pi / 2 - EDGE), phases)
         after = Downlink(system, link.channels, Allocation(height, beam, assigned, scattering))
         if "link" in nudge:  # The rows do not depend on these.
-            beam, assigned = matched_beams(
-                system, self.training, after.rows, *nudge["link"].unbind(-2)
-            )
+            wish, level = nudge["link"].unbind(-2)
+            beam, assigned = matched_beams(system, self.training, after.rows, wish, level)
             after.allocation = Allocation(height, beam, assigned, scattering)
         return after
 

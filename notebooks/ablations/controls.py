@@ -3,9 +3,13 @@
 from functools import partial
 
 import numpy as np
+import torch
 import xarray as xr
 
 import fim_lib as fim
+from fim_lib.learning import shared
+from fim_lib.learning.policy import allocate
+from fim_lib.learning.runs import make_trainer
 
 UNSEEN = 2000  # the seed of the test draws
 CONSTANT_W = 0.04  # per subcarrier; about what the solver radiates on the default system
@@ -24,26 +28,85 @@ def constant_power(system: fim.System, channels: xr.Dataset) -> xr.Dataset:
     return chosen.assign(beam=chosen.beam * np.sqrt(CONSTANT_W / radiated))
 
 
-def unseen(study: fim.Study, methods: dict) -> xr.Dataset:
-    """Metrics over `scheme` and the test draws."""
-    return study.sweep({"test": study.system}, methods, seed=UNSEEN).isel(case=0, drop=True)
+def hand_rule(system: fim.System, channels: xr.Dataset) -> xr.Dataset:
+    """The shared networks' features and nudges, with a rule in the actor's place.
+
+    Each phase turns into line, each split follows its two sides' pull, and each antenna takes the
+    best of its nearby heights.
+    """
+    environment = shared.make_environment(system, fim.Training(networks="shared"))
+
+    def act(observation: torch.Tensor) -> torch.Tensor:
+        sizes = [part.count * part.features for part in environment.parts.values()]
+        pieces = zip(environment.parts.items(), observation.split(sizes, -1), strict=True)
+        seen = {name: x.unflatten(-1, (part.count, -1)) for (name, part), x in pieces}
+        nudges = []
+        if "element" in seen:
+            real, imaginary, size, _, split = seen["element"].split(2, -1)
+            wanted = torch.atan2(size[..., 1:], size[..., :1]) - torch.pi / 4
+            turn = -torch.atan2(imaginary, real) / shared.PHASE_STEP
+            nudges.append(torch.cat([turn, (wanted - split) / shared.SPLIT_STEP], -1).flatten(-2))
+        if "antenna" in seen:
+            gained = torch.nn.functional.pad(seen["antenna"][..., :-1], (0, 1))
+            nudges.append(torch.tensor([*shared.NEARBY, 0])[gained.argmax(-1)])
+        return torch.cat(nudges, -1).clamp(-1, 1)
+
+    return allocate(environment, channels, partial(environment.decide, act))
 
 
-def policies_unseen(study: fim.Study, run: fim.Run, misled: bool = False) -> xr.Dataset:
+# The methods that do not learn. The two efforts of `solve` are near the policies' times.
+CONTROLS = {
+    "solver": fim.solve,
+    "solver, effort 0.15": partial(fim.solve, effort=0.15),
+    "solver, effort 0.02": partial(fim.solve, effort=0.02),
+    "hand rule": hand_rule,
+    "random surfaces": fim.random_surfaces,
+    "constant power": constant_power,
+}
+
+
+def untrained(run: fim.Run) -> fim.Run:
+    """The run with each seed's first weights."""
+    seeds, training = run.dataset.seed.values.tolist(), run.training.replace(episodes=1)
+    first = make_trainer(run.system, training, seeds, [1.0] * len(seeds), "cpu").results().weights
+    sound = xr.zeros_like(run.dataset.diverged)
+    return fim.Run(
+        run.dataset.assign(weights=(("seed", "parameter"), first.values), diverged=sound)
+    )
+
+
+def unseen(study: fim.Study, label: str, methods: dict, system=None, draws=None) -> xr.Dataset:
+    """Metrics over `scheme` and the test draws: by default, twice as many as a solver's point has."""
+    case, draws = {label: system or study.system}, draws or 2 * study.draws
+    return study.sweep(case, methods, draws=draws, seed=UNSEEN).isel(case=0, drop=True)
+
+
+def policies_unseen(
+    study: fim.Study, label: str, run: fim.Run, misled: bool = False, **where
+) -> xr.Dataset:
     """The same with one scheme a seed. A diverged run has no policy, and counts as infeasible."""
     sound = [seed for seed in study.seeds if not run.history.diverged.sel(seed=seed)]
-    methods = {f"{seed}": run.policy(seed) for seed in sound}
+    methods = {f"seed {seed}": run.policy(seed) for seed in sound}
     if misled:
         methods = {name: partial(wrong_channel, policy=one) for name, one in methods.items()}
-    table = unseen(study, methods or {"none": fim.random_allocation})
+    table = unseen(study, label, methods or {"none": fim.random_allocation}, **where)
     nothing = {"feasible_energy_efficiency": 0.0, "feasible": False}
-    return table.reindex(scheme=[f"{seed}" for seed in study.seeds], fill_value=nothing)
+    return table.reindex(scheme=[f"seed {seed}" for seed in study.seeds], fill_value=nothing)
 
 
 def share(values: xr.DataArray, best: xr.DataArray) -> xr.Dataset:
     """A share of the best found. Its interval is over seeds if there are several, else draws."""
-    if values.sizes["scheme"] > 1:
+    if values.sizes.get("scheme", 1) > 1:
         return fim.statistics.ratio_interval(values.mean("draw"), best.mean(), "scheme")
-    return fim.statistics.ratio_interval(
-        values.squeeze("scheme"), best.squeeze("scheme", drop=True)
-    )
+    return fim.statistics.ratio_interval(values.squeeze(drop=True), best.squeeze(drop=True))
+
+
+def learners(study: fim.Study) -> dict[str, dict]:
+    """The learned methods, as curves. All train on a new draw in each episode."""
+    each = {
+        "flat": {"episodes": study.profile.ablation_episodes},
+        "shared": {"networks": "shared"},
+        "shared, own users and powers": {"networks": "shared", "actions": "matched"},
+        "unfolded": {"agent": "unfolded"},
+    }
+    return {label: changes | {"protocol": "fresh"} for label, changes in each.items()}
