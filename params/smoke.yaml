@@ -17,6 +17,7 @@ notebooks:
   3_power: {budgets_dbm: [0, 5], static_factors: [0.01, 0.2]}
   4_access: {rates: [0], loads: [10]}
   5_hardware: {sizes: [1, 2], most_cases: 2}
+  5_unseen_channels: {most_sizes: 1}
   unfolded: {most_cases: 2}
   1_rate_splitting: {angles_deg: [20]}
   2_active_ris: {max_gains_db: [30]}

@@ -16,7 +16,6 @@ from explorers.runs import Runs, distinct_looks
 from explorers.splitting import Splitting
 
 import fim_lib as fim
-from fim_lib.report.weight_experiment import compare_weights
 
 ROOT = Path(__file__).parents[1]
 
@@ -132,13 +131,13 @@ def test_runs_has_the_names_settings_and_seeds_of_the_figures(monkeypatch):
     calls = []
     monkeypatch.setattr(fim.Study, "train", train)
     monkeypatch.setattr(fim.Study, "sweep", MagicMock())
-    paths = [*ROOT.glob("notebooks/paper/figure_[3-6]*"), *ROOT.glob("notebooks/ablations/[134]*")]
+    paths = [*ROOT.glob("notebooks/paper/figure_[3-6]*"), *ROOT.glob("notebooks/ablations/[1345]*")]
     for path in paths:
         names = {}
         monkeypatch.syspath_prepend(path.parent)  # as for a kernel that starts there
         cells = [c for c in nbformat.read(path, 4).cells if c.cell_type == "code"]
         for cell in cells:
-            if cell in cells[:2] or "study.train(" in cell.source:
+            if cell in cells[:2] or re.search(r"(?m)^(\w+ = )?(study|few)\.train\(", cell.source):
                 with suppress(curves.NotStoredError):
                     exec(cell.source, names)
     paper, ablation = fim.Study("paper"), fim.Study("paper", ablation=True)
@@ -157,17 +156,13 @@ def study(tmp_path, monkeypatch):
     return fim.Study("smoke", ablation=True, workers=1)
 
 
-def test_the_tuning_seed_stays_out_of_the_weights_curves(study):
-    history, _ = compare_weights(study)
-    explorer = Runs("smoke")
-    for setting in ("default", "binding"):
-        shown = explorer.figures[f"Weights: {setting} setting"]
-        assert list(shown) == ["AIW", "uniform", "tuned"]
-        for name, curve in shown.items():
-            assert curve.seed.values.tolist() == list(study.seeds)
-            xr.testing.assert_equal(
-                curve.reward, history.reward.sel(setting=setting, weights=name, drop=True)
-            )
+def test_the_tuning_seeds_stay_out_of_the_weights_curves(study):
+    history = curves.weighting.at_home(study)
+    shown = Runs("smoke").figures["Adaptive weights"]
+    assert list(shown) == ["AIW", "uniform", "tuned"]
+    for name, curve in shown.items():
+        assert curve.seed.values.tolist() == list(study.seeds)
+        xr.testing.assert_equal(curve.reward, history.reward.sel(weights=name, drop=True))
 
 
 def test_own_runs_are_listed_whole_or_with_the_reason_why_not(study, tmp_path):

@@ -22,9 +22,9 @@ import numpy as np
 import pandas as pd
 
 ROOT = Path(__file__).parents[2]
-EPISODES, STEPS = 8000, 10  # Table I's episodes, and our steps in each
-DEFAULT = {"hidden": 64, "updates_per_episode": 2}
-WIDE = {"hidden": 256, "updates_per_episode": STEPS}
+EPISODES, STEPS = 8000, 10  # Table I's episodes, and the steps in each of the wide runs
+DEFAULT = {"hidden": 32, "steps_per_episode": 5, "updates_per_episode": 1}
+WIDE = {"hidden": 256, "steps_per_episode": STEPS, "updates_per_episode": STEPS}
 
 Contender = tuple[str, dict[str, Any]]  # a generator below, and its arguments
 
@@ -47,20 +47,28 @@ def _ours(stretch: int, runs: int = 1, device: str = "cpu", system: Any = (), **
         yield runs * count
 
 
-def _peer(stretch: int, package: str, hidden: int, updates_per_episode: int, device: str = "cpu"):
+def _peer(
+    stretch: int,
+    package: str,
+    hidden: int,
+    steps_per_episode: int,
+    updates_per_episode: int,
+    device: str = "cpu",
+):
     """The peer's SAC on our environment. Taking an episode's updates together is its fastest way."""
     import gymnasium as gym
 
     import fim_lib  # noqa: F401  (registers the environment)
 
+    steps = steps_per_episode
     agent = importlib.import_module(package).SAC(
-        "MlpPolicy", gym.make("fim_lib/FimNoma-v0"), learning_rate=1e-4,
-        buffer_size=EPISODES * STEPS, learning_starts=STEPS, batch_size=32, tau=0.01, seed=0,
-        train_freq=STEPS, gradient_steps=updates_per_episode, device=device,
+        "MlpPolicy", gym.make("fim_lib/FimNoma-v0", steps_per_episode=steps), learning_rate=1e-4,
+        buffer_size=EPISODES * steps, learning_starts=steps, batch_size=32, tau=0.01, seed=0,
+        train_freq=steps, gradient_steps=updates_per_episode, device=device,
         policy_kwargs={"net_arch": [hidden, hidden]},
     )  # fmt: skip
     for count in [5, *[stretch] * 100]:
-        agent.learn(count * STEPS, reset_num_timesteps=False)
+        agent.learn(count * steps, reset_num_timesteps=False)
         yield count
 
 
@@ -127,7 +135,7 @@ def ten_default_runs(checkout: str | None = None) -> pd.DataFrame:
     `checkout` is the folder of another version of the project, to be timed beside this one.
     """
     peer = "_peer", {"stretch": 50, "package": "stable_baselines3", **DEFAULT}
-    return _against(("_ours", {"stretch": 50, "runs": 10}), peer, "SB3", checkout)
+    return _against(("_ours", {"stretch": 50, "runs": 10, **DEFAULT}), peer, "SB3", checkout)
 
 
 def one_wide_run(checkout: str | None = None) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """The training curves of each figure, and of a user's files, read without computing anything."""
 
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -10,13 +11,15 @@ from typing import Any
 import xarray as xr
 
 import fim_lib as fim
-from fim_lib.report.weight_experiment import compare_weights
 from fim_lib.store import jobs
+
+sys.path.append(str(Path(__file__).parents[2] / "ablations"))
+import adaptation
+import controls
+import weighting
 
 Changes = Mapping[str, Mapping[str, Any]]  # each curve's name and settings, as for `Study.train`
 Curves = dict[str, xr.Dataset]  # each curve's name and its history over seeds
-
-AGENTS = {"AIW-Meta-SAC": "meta_sac", "SAC": "sac", "Meta-DDPG": "meta_ddpg", "DDPG": "ddpg"}
 
 
 class NotStoredError(LookupError):
@@ -51,11 +54,11 @@ class StoredStudy(fim.Study):
 
 
 def paper_figures(study: fim.Study) -> dict[str, Changes]:
-    """The curves of the notebooks in paper/."""
+    """The curves that have all of the profile's seeds, but for the adaptive weights."""
     system, given = study.system, study.profile.notebooks
 
     def rates(notebook: str) -> Changes:
-        each = given.get(notebook, {}).get("learning_rates", [0.99, 0.1, 1e-3, 1e-4, 1e-5])
+        each = given.get(notebook, {}).get("learning_rates", [0.99, 0.1, 1e-3, 1e-4])
         return {f"rate {rate:g}": {"actor_learning_rate": rate} for rate in each}
 
     users = {
@@ -72,36 +75,34 @@ def paper_figures(study: fim.Study) -> dict[str, Changes]:
             "Meta-DDPG": {"system": system.replace(ris="star"), "agent": "meta_ddpg"},
         },
         "Figure 6: power": rates("figure_6_power"),
+        "Meta-critic": {"AIW-Meta-SAC": {}, "SAC": {"agent": "sac"}},
     }
 
 
 def ablation_figures(study: fim.Study) -> dict[str, Changes]:
-    """The curves of the notebooks in ablations/, but for the adaptive weights."""
+    """The curves that have the ablations' seeds."""
     budget: dict[str, Any] = {"episodes": study.profile.ablation_episodes}
-    plain = budget | {"centring": False, "saturation_penalty": 0}
-    agents = {name: budget | {"agent": agent} for name, agent in AGENTS.items()}
-    changes = product((study.training.discount, 0.0), ("channel", "geometry"), list(AGENTS)[:2])
-    fresh = agents | {"unfolded": {"agent": "unfolded"}}
+    undone = {
+        "printed reward": {"reward": "as_printed"},
+        "no centring": {"centring": False},
+        "no saturation penalty": {"saturation_penalty": 0},
+        "even replay": {"recency": 1},
+    }
+    letter = {name: value for changes in undone.values() for name, value in changes.items()}
+    stages = {"default": {}, "all as printed": letter | {"actions": "as_printed"}} | undone
+    control = {"change": "geometry", "critic_loss": adaptation.centred_on_the_batch}
     return {
-        "Repairs": {
-            "as printed": plain | {"reward": "as_printed", "actions": "as_printed"},
-            "+ hinge reward": plain | {"actions": "as_printed"},
-            "+ polar actions": plain,
-            "+ centring": budget | {"saturation_penalty": 0},
-            "+ saturation penalty (default)": budget,
-            "surfaces only": budget | {"actions": "surfaces"},
-        },
-        "Meta-critic": agents,
-        "Meta-critic after a change": {
-            f"{name}, new {change}, discount {discount:g}": agents[name]
-            | {"change": change, "discount": discount}
-            for discount, change, name in changes
+        "Repairs": {name: budget | changes for name, changes in stages.items()},
+        "A change": {
+            "new channel": {"change": "channel"},
+            "new geometry": {"change": "geometry"},
+            "new geometry, batch mean": control,
         },
         "FIM and rigid array": {
             "FIM": budget,
             "rigid": budget | {"system": study.system.replace(morphing_range_wavelengths=0)},
         },
-        "Unseen channels": {name: one | {"protocol": "fresh"} for name, one in fresh.items()},
+        "Unseen channels": controls.learners(study),
     }
 
 
@@ -112,12 +113,10 @@ def stored_figures(profile: str, own: Changes) -> tuple[dict[str, Curves], Curve
     figures = {name: study.curves(each) for name, each in paper_figures(study).items()}
     figures |= {name: ablation.curves(each) for name, each in ablation_figures(ablation).items()}
     with suppress(NotStoredError):
-        history, _ = compare_weights(ablation)
-        for setting in history.setting.values:
-            figures[f"Weights: {setting} setting"] = {
-                str(name): history.sel(setting=setting, weights=name, drop=True)
-                for name in history.weights.values
-            }
+        history = weighting.at_home(study)
+        figures["Adaptive weights"] = {
+            str(name): history.sel(weights=name, drop=True) for name in history.weights.values
+        }
     return {name: curves for name, curves in figures.items() if curves}, study.curves(own)
 
 
