@@ -88,7 +88,10 @@ def test_each_agent_improves_in_the_real_environment(agent):
     """The control has the same first weights, and takes no gradient step."""
     system = fim.System(users_transmit=1, users_reflect=0, subcarriers=2, ris_elements=2)
     settings = META_TD3 if agent == "meta_td3" else {"agent": agent}
-    settings = settings | {"seeds": [0, 1], "hidden": 32, "scores": 1, "device": "cpu"}
+    settings = settings | {"seeds": [0, 1], "scores": 1, "device": "cpu"}
+    settings |= {
+        "initial_temperature": 0.003
+    }  # The default explores for longer than this run lasts.
     rates = {"actor_learning_rate": 3e-4, "critic_learning_rate": 3e-3}
     learned = fim.train(system, **settings, **rates, episodes=100, updates_per_episode=4).history
     control = fim.train(system, **settings, episodes=1, updates_per_episode=0).history

@@ -23,11 +23,9 @@ SHARED = dict(
     initial_temperature=0.003, temperature_learning_rate=1e-4, recency=1.0,
 )  # fmt: skip
 MATCHED = SHARED | dict(
-    critic_learning_rate=3e-3,
-    initial_temperature=0.02,
-    saturation_penalty=0.06,
-    replay_capacity=3000,
-)
+    critic_learning_rate=3e-3, initial_temperature=0.3, temperature_learning_rate=1e-3,
+    saturation_penalty=0.06, replay_capacity=3000,
+)  # fmt: skip
 DDPG = dict(recency=6.0, saturation_penalty=0.03, action_gain=12.0, exploration_noise=0.225)
 
 
