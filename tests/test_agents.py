@@ -92,7 +92,7 @@ def test_each_agent_improves_in_the_real_environment(agent):
     settings |= {
         "initial_temperature": 0.003
     }  # The default explores for longer than this run lasts.
-    rates = {"actor_learning_rate": 3e-4, "critic_learning_rate": 3e-3}
+    rates = {"actor_learning_rate": 3e-4, "critic_learning_rate": 3e-3, "action_gain": 3}
     learned = fim.train(system, **settings, **rates, episodes=100, updates_per_episode=4).history
     control = fim.train(system, **settings, episodes=1, updates_per_episode=0).history
     after, before = (float((x.score / x.optimum).mean()) for x in (learned, control))

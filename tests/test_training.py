@@ -94,6 +94,11 @@ def test_polar_actions_can_fail_only_3b(changes):
     assert 0.1 < observation.std() < 2
 
 
+def test_raw_entries_of_the_surface_are_never_feasible():
+    history = train(episodes=20, actions="as_printed").history
+    assert (history.violated.sel(constraint="scattering") == 1).all()
+
+
 def test_free_actions_leave_3b_to_3d_to_the_agent_and_the_history_counts_each():
     history = train(episodes=20, updates_per_episode=0, exploration_noise=3).history
     failed = history.violated.mean(["seed", "episode"]).to_series()
@@ -200,6 +205,15 @@ def test_training_uses_one_thread_and_leaves_torch_as_it_was(capsys):
     finally:
         torch.set_num_threads(1)
     assert torch.get_rng_state().equal(numbers) and capsys.readouterr().err == ""
+
+
+def test_a_stack_that_is_updated_in_groups_takes_the_same_steps(monkeypatch):
+    monkeypatch.setattr("fim_lib.learning.execution.compile_trace", lambda module, _: module)
+    grouped, whole = (
+        train(agent="ddpg", seeds=range(10), episodes=2, execution=how).dataset.weights
+        for how in ("compiled", "eager")
+    )
+    np.testing.assert_allclose(grouped, whole, atol=1e-5)
 
 
 @pytest.mark.parametrize("execution", ["eager", "traced"])

@@ -28,7 +28,7 @@ from fim_lib.solvers.closed_form import closed_form
 from fim_lib.solvers.solve import decide
 
 ALTERNATING = Path(__file__).parents[1] / "studies" / "8_alternating_optimisation.ipynb"
-POLICIES = {"unfolded": {"agent": "unfolded"}, "AIW-Meta-SAC": {}}
+POLICIES = {"unfolded": {"agent": "unfolded"}}
 QUALITY, TIMES = "mean share of best known (%)", ["ms per draw, batched", "ms for one draw"]
 LARGE = {
     "antennas_x": 4,

@@ -63,7 +63,7 @@ def paper_figures(study: fim.Study) -> dict[str, Changes]:
 
     users = {
         f"{n} users": {"system": system.replace(users_transmit=n // 2, users_reflect=n - n // 2)}
-        for n in given.get("figure_4_users", {}).get("user_counts", [2, 3, 4])
+        for n in given.get("figure_4_users", {}).get("user_counts", [2, 4])
     }
     return {
         "Figure 3: learning rate": rates("figure_3_learning_rate"),
@@ -88,8 +88,7 @@ def ablation_figures(study: fim.Study) -> dict[str, Changes]:
         "no saturation penalty": {"saturation_penalty": 0},
         "even replay": {"recency": 1},
     }
-    letter = {name: value for changes in undone.values() for name, value in changes.items()}
-    stages = {"default": {}, "all as printed": letter | {"actions": "as_printed"}} | undone
+    stages = {"default": {}} | undone
     control = {"change": "geometry", "critic_loss": adaptation.centred_on_the_batch}
     return {
         "Repairs": {name: budget | changes for name, changes in stages.items()},
