@@ -131,7 +131,7 @@ def test_runs_has_the_names_settings_and_seeds_of_the_figures(monkeypatch):
     calls = []
     monkeypatch.setattr(fim.Study, "train", train)
     monkeypatch.setattr(fim.Study, "sweep", MagicMock())
-    paths = [*ROOT.glob("notebooks/paper/figure_[3-6]*"), *ROOT.glob("notebooks/ablations/[1345]*")]
+    paths = [*ROOT.glob("notebooks/paper/figure_[3-6]*"), *ROOT.glob("notebooks/ablations/[135]*")]
     for path in paths:
         names = {}
         monkeypatch.syspath_prepend(path.parent)  # as for a kernel that starts there

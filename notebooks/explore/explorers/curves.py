@@ -82,13 +82,11 @@ def paper_figures(study: fim.Study) -> dict[str, Changes]:
 def ablation_figures(study: fim.Study) -> dict[str, Changes]:
     """The curves that have the ablations' seeds."""
     budget: dict[str, Any] = {"episodes": study.profile.ablation_episodes}
-    undone = {
+    stages = {
+        "default": {},
         "printed reward": {"reward": "as_printed"},
-        "no centring": {"centring": False},
-        "no saturation penalty": {"saturation_penalty": 0},
         "even replay": {"recency": 1},
     }
-    stages = {"default": {}} | undone
     control = {"change": "geometry", "critic_loss": adaptation.centred_on_the_batch}
     return {
         "Repairs": {name: budget | changes for name, changes in stages.items()},
@@ -96,10 +94,6 @@ def ablation_figures(study: fim.Study) -> dict[str, Changes]:
             "new channel": {"change": "channel"},
             "new geometry": {"change": "geometry"},
             "new geometry, batch mean": control,
-        },
-        "FIM and rigid array": {
-            "FIM": budget,
-            "rigid": budget | {"system": study.system.replace(morphing_range_wavelengths=0)},
         },
         "Unseen channels": controls.learners(study),
     }
