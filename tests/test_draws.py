@@ -55,6 +55,14 @@ def test_a_held_out_draw_is_met_only_in_the_second_half():
     assert len(torch.cat(met).real.unique(dim=0)) == 7
 
 
+def test_a_traced_run_goes_on_when_its_draws_stop_moving():
+    settings = {"agent": "ddpg", "change": "held_out", "episodes": 4, "seeds": [0, 1]}
+    traced, eager = (
+        fim.train(SYSTEM, execution=x, **settings).history for x in ("traced", "eager")
+    )
+    np.testing.assert_allclose(traced.sum_rate, eager.sum_rate, rtol=1e-3)
+
+
 @pytest.mark.parametrize("episode", [0, 63, 64, 130])
 def test_episodes_drawn_together_are_those_drawn_one_by_one(episode):
     environment = Environment(SYSTEM, fim.Training(protocol="fresh"))

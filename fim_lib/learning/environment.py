@@ -84,7 +84,7 @@ class Environment:
                 found.append(self.tensors(estimate_arrays(self.system, arrays), device))
             self._kept = key, found
         found = self._kept[1]
-        if moving:
+        if moving or self.training.change == "held_out":  # A trace needs one layout throughout.
             found = [one.map(lambda x: x[episode - first :: ahead].contiguous()) for one in found]
         return found[-1], found[0]
 
