@@ -82,14 +82,14 @@ def paper_figures(study: fim.Study) -> dict[str, Changes]:
 def ablation_figures(study: fim.Study) -> dict[str, Changes]:
     """The curves that have the ablations' seeds."""
     budget: dict[str, Any] = {"episodes": study.profile.ablation_episodes}
-    stages = {
+    stages: Changes = {
         "default": {},
         "printed reward": {"reward": "as_printed"},
         "even replay": {"recency": 1},
     }
     control = {"change": "geometry", "critic_loss": adaptation.centred_on_the_batch}
     return {
-        "Repairs": {name: budget | changes for name, changes in stages.items()},
+        "Repairs": {name: {**budget, **changes} for name, changes in stages.items()},
         "A change": {
             "new channel": {"change": "channel"},
             "new geometry": {"change": "geometry"},
