@@ -41,8 +41,9 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH, to
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """A copy of the explorers, on the smoke profile."""
-    home = tmp_path_factory.mktemp("lab")
+    """A copy of the explorers on the smoke profile, beside the ablations that Runs reads."""
+    home = tmp_path_factory.mktemp("lab") / "explore"
+    shutil.copytree(ROOT / "notebooks/ablations", home.parent / "ablations")
     shutil.copytree(ROOT / "notebooks/explore/explorers", home / "explorers")
     (home / "slow.py").write_text(SLOW)
     for name in ("fim_morphing", "ris_splitting", "runs"):
