@@ -46,6 +46,19 @@ def test_a_baseline_leaves_new_variables_idle_and_they_survive_a_file(tmp_path):
     assert fim.evaluate(Jammed(), CHANNELS, chosen).feasible.all()
 
 
+def test_an_objective_of_ones_own_is_reported_even_if_it_is_labelled_ee():
+    class Halved(fim.System):
+        goal = property(lambda self: fim.Goal("EE", "bit/J/Hz"))
+
+        def objective_value(self, link):
+            return super().objective_value(link) / 2
+
+    system = Halved()
+    table = fim.compare(system, fim.draw_channels(system, 2), {"low": fim.random_allocation})
+    assert (table.energy_efficiency > 0).all()
+    np.testing.assert_allclose(table.objective, table.energy_efficiency / 2)
+
+
 def test_an_overridden_objective_is_not_called_energy_efficiency():
     class Fair(fim.System):
         def objective_value(self, link):

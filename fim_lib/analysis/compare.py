@@ -13,7 +13,7 @@ import xarray as xr
 from fim_lib.model import datasets, evaluation, pairing
 from fim_lib.model.channels import estimate_channels
 from fim_lib.model.memory import require_memory
-from fim_lib.model.system import System
+from fim_lib.model.system import System, maximises_efficiency
 from fim_lib.solvers.solve import solve
 
 Scorer = Callable[[System, xr.Dataset, xr.Dataset], xr.Dataset]
@@ -119,7 +119,8 @@ def with_feasible_scores(system: System, table: xr.Dataset) -> xr.Dataset:
     """`table` with the scores that count an infeasible draw as the worst; a failure stays NaN."""
     goal, efficiency = system.goal, table["energy_efficiency"]
     about = {"units": goal.units, "long_name": goal.label}
-    objective = (efficiency if goal.label == "EE" else table["objective"]).assign_attrs(about)
+    objective = efficiency if maximises_efficiency(system) else table["objective"]
+    objective = objective.assign_attrs(about)
     stands = table["feasible"] | (table["error"] != "")
     counted = objective.where(stands, goal.infeasible)
     return table.assign(

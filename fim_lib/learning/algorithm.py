@@ -14,12 +14,12 @@ from fim_lib.learning.execution import Graphed, OverRuns, choose_execution, trac
 from fim_lib.learning.history import History, mean_outcomes
 from fim_lib.learning.losses import Batch
 from fim_lib.learning.replay import Replay
-from fim_lib.learning.rewards import Reward
+from fim_lib.learning.rewards import Reward, violations
 from fim_lib.learning.settings import Training
 from fim_lib.learning.shared import make_environment
 from fim_lib.learning.stack import Stack
 from fim_lib.model.memory import require_memory
-from fim_lib.model.metrics import TOLERANCE, Downlink
+from fim_lib.model.metrics import Downlink
 from fim_lib.model.system import System
 
 BLOCK = 16  # updates whose random numbers are drawn together
@@ -104,8 +104,7 @@ class Trainer:
         means = [mean_outcomes(self.system, metrics, len(noise)), rewards.mean(1, keepdim=True)]
         observations = torch.cat([first[:, None], observations], 1)
         earned = torch.stack([rewards, environment.baseline(start.allocation, link)], -1)
-        violation = dict(zip(link.constraint_names, metrics.violation.unbind(-1), strict=True))
-        failed = torch.stack([violation[name] > TOLERANCE for name in self.reward.terms[1:]], -1)
+        failed = violations(link, metrics, self.reward.terms[1:]) > 0
         return observations, actions, terms, earned, torch.cat(means, 1), failed.float().mean(1)
 
     def step(self, observation: Tensor, noise: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:

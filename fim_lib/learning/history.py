@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fim_lib.learning.settings import Training
 from fim_lib.model.metrics import Metrics
-from fim_lib.model.system import System
+from fim_lib.model.system import System, maximises_efficiency
 
 # What is averaged over an episode's steps, or over the draws of a score, with its unit.
 OUTCOMES = {
@@ -21,11 +21,6 @@ OUTCOMES = {
     "total_power": "W",
     "feasible": "1",
 }
-
-
-def maximises_efficiency(system: System) -> bool:
-    """Whether the objective is the paper's, which histories list under its own name."""
-    return system.goal.label == "EE"
 
 
 def mean_outcomes(system: System, metrics: Metrics, runs: int) -> Tensor:

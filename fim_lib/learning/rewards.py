@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fim_lib.learning.environment import Environment
-from fim_lib.learning.history import maximises_efficiency
 from fim_lib.model.metrics import CONSTRAINTS, TOLERANCE, Downlink, Metrics
-from fim_lib.model.system import System
+from fim_lib.model.system import System, maximises_efficiency
 from fim_lib.model.tensors import squared
 
 # f₂ to f₅, and one more for a minimum rate, which the printed reward does not have.
@@ -41,14 +40,19 @@ def reward_unit(environment: Environment) -> float:
     return float(Downlink(system, idle.channels, idle.allocation, **known).utilities.min()) / 3
 
 
-def repaired_terms(link: Downlink, metrics: Metrics, penalties: list[str]) -> Tensor:
-    """(..., term): the utility, then log(1 + violation) of each constraint, 0 where it holds."""
+def violations(link: Downlink, metrics: Metrics, penalties: list[str]) -> Tensor:
+    """(..., penalty): how far each of these constraints is broken, and 0 where it holds."""
     failed = metrics.violation * (metrics.violation > TOLERANCE)
     each = dict(zip(link.constraint_names, failed.unbind(-1), strict=True))
     each["scattering"] = each["scattering"] + each["phase_bits"] + each["coupled_phases"]
     if "min_rate" in link.excess:  # The worst user alone would hide all progress with the others.
         each["min_rate"] = link.excess["min_rate"].clamp(min=0).sum(-1) * (each["min_rate"] > 0)
-    hinges = torch.stack([each[name] for name in penalties], -1).log1p()
+    return torch.stack([each[name] for name in penalties], -1)
+
+
+def repaired_terms(link: Downlink, metrics: Metrics, penalties: list[str]) -> Tensor:
+    """(..., term): the utility, then log(1 + violation) of each constraint."""
+    hinges = violations(link, metrics, penalties).log1p()
     return torch.cat([metrics.utility.nan_to_num(posinf=0)[..., None], hinges], -1)
 
 

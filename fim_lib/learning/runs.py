@@ -13,7 +13,6 @@ from tqdm.auto import tqdm
 from fim_lib.learning.algorithm import Trainer
 from fim_lib.learning.draws import Draws
 from fim_lib.learning.execution import choose_device, flushed_denormals, torch_threads
-from fim_lib.learning.history import maximises_efficiency
 from fim_lib.learning.outside import OutsideTrainer
 from fim_lib.learning.policy import Policy
 from fim_lib.learning.settings import Training
@@ -22,7 +21,7 @@ from fim_lib.model.channels import whole_number
 from fim_lib.model.datasets import Method
 from fim_lib.model.evaluation import evaluate
 from fim_lib.model.settings import refuse_unknown
-from fim_lib.model.system import System
+from fim_lib.model.system import System, maximises_efficiency
 from fim_lib.solvers.solve import solve
 
 UNRECORDED = {"action_gain": 3.0, "recency": 1.0}  # Format 1's runs had these, but list neither.

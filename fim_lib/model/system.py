@@ -145,3 +145,9 @@ class System(Parameters):
                 idle = beam.new_zeros(shape)
                 own[name] = idle if variable.beam else idle.real + variable.low
         return _allocation_type(tuple(variables))(height, beam, assigned, scattering, **own)
+
+
+def maximises_efficiency(system: System) -> bool:
+    """Whether the objective is the paper's, which results list as `energy_efficiency`."""
+    ours = type(system).objective_value is System.objective_value
+    return ours and system.objective == "energy_efficiency" and system.goal.label == "EE"

@@ -21,6 +21,7 @@ import xarray as xr
 from pydantic import BaseModel
 
 from fim_lib.io.files import DamagedFileError, atomic, load, save, write
+from fim_lib.model.system import maximises_efficiency
 from fim_lib.report.presenting import note
 from fim_lib.store.jobs import Checkpoint, Job, Work, comparison, compute, thinned
 from fim_lib.store.ledger import Entry, Ledger
@@ -114,7 +115,7 @@ def _small(job: Job, result: xr.Dataset) -> xr.Dataset:
         fixed = job.work.settings["training"].protocol == "fixed"
         result = rounded(thinned(result)).drop_vars(["weights"] * fixed, errors="ignore")
     elif job.work.function is comparison:
-        repeated = ["objective"] * (job.work.settings["system"].goal.label == "EE")
+        repeated = ["objective"] * maximises_efficiency(job.work.settings["system"])
         result = result.drop_vars(["feasible_objective", *repeated])
         for name in [name for name in result if result[name].dtype == float]:
             result[name] = result[name].astype(np.float32).astype(float)  # This halves the file.
