@@ -153,6 +153,18 @@ def test_the_side_studies_follow_the_closing_notebook():
     assert {name.split("/")[0] for name in body} == {"paper", "ablations"}
 
 
+def test_notebooks_that_run_side_by_side_come_from_different_folders():
+    paths = [Path(name) for name in ("b/1", "b/2", "b/3", "a/1", "c/1", "c/2")]
+    assert list(map(str, pipeline.in_turns(paths))) == ["b/1", "a/1", "c/1", "b/2", "c/2", "b/3"]
+
+
+@pytest.mark.parametrize(("cores", "at_once", "each"), [(1, 1, "1"), (2, 2, "1"), (17, 2, "8")])
+def test_reproducing_never_starts_more_workers_than_cores(monkeypatch, cores, at_once, each):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    assert pipeline.share_cores(fim.Study("paper", workers=cores), "reproduce") == at_once
+    assert os.environ["FIM_WORKERS"] == each
+
+
 def test_only_notebooks_with_no_figure_and_no_part_in_the_report_can_be_left_out():
     root = Path(__file__).parents[1]
     drawn = filter(pipeline.draws_anything, pipeline.find_notebooks(root))

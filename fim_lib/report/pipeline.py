@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,9 @@ from fim_lib.store.study import Study
 # The report's order. CLOSING ends its body and opens the appendix; a user's notebooks come last.
 SUMMARY, CLOSING = "paper/summary.ipynb", "paper/departures_and_limits.ipynb"
 ORDER = [SUMMARY, "paper", "ablations", CLOSING, "studies", "extend", "explore"]
+READERS = SUMMARY, "explore/runs.ipynb"  # They draw on the others' runs, and so are executed last.
+# Or glibc hands freed tensors back to the system, and each update asks for them again.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 def find_notebooks(root: Path) -> list[Path]:
@@ -47,6 +50,13 @@ def find_notebooks(root: Path) -> list[Path]:
         if not any(p.startswith(".") or p == "benchmark" for p in path.relative_to(folder).parts)
     ]
     return sorted(found, key=place)
+
+
+def in_turns(notebooks: Sequence[Path]) -> list[Path]:
+    """One from each folder in turn. Neighbours share results, and would wait for each other."""
+    folders = [notebook.parent for notebook in notebooks]
+    turns = {one: folders[:index].count(one.parent) for index, one in enumerate(notebooks)}
+    return sorted(notebooks, key=turns.__getitem__)
 
 
 def draws_anything(notebook: Path) -> bool:
@@ -144,12 +154,26 @@ def gather_figures(executed: Iterable[Path], folder: Path, figures: Path) -> Non
     write_json(figures / "sources.json", dict(sorted(owners.items())))
 
 
+def share_cores(study: Study, mode: str) -> int:
+    """How many notebooks run at once. Their kernels' shares of the cores go in the environment."""
+    if study.profile.one_core_per_notebook:
+        os.environ.update(FIM_WORKERS="1", OMP_NUM_THREADS="1")
+        return min(study.workers, 8)
+    at_once = min(study.workers, 2)
+    if mode == "reproduce":  # One computes while the other starts up, draws or ends a long job.
+        share = str(max(1, study.workers // 2))
+        os.environ.update(FIM_WORKERS=share, OMP_NUM_THREADS=share)
+        return at_once
+    # With stored results the work is mostly start-up. Otherwise one notebook may have all of it.
+    return at_once if study.store.committed.exists() and mode != "refresh" else 1
+
+
 def run(profile: str, mode: str = "") -> None:
     """Make every figure and the report. `mode` is the store's; with one, results are published."""
-    os.environ.update(FIM_MODE=mode, JUPYTER_PREFER_ENV_PATH="1")
+    os.environ.update(FIM_MODE=mode, JUPYTER_PREFER_ENV_PATH="1", **KEEP_MEMORY)
     if not sys.stderr.isatty():
         os.environ["TQDM_DISABLE"] = "1"  # A kernel cannot tell where its output ends up.
-    path, study = find_profile(profile), Study(profile)
+    start, path, study = time.monotonic(), find_profile(profile), Study(profile)
     notebooks, given = find_notebooks(study.root), study.profile.notebooks
     refuse_unknown(given, [notebook.stem.lower() for notebook in notebooks], "notebook")
     parameters = {
@@ -159,17 +183,11 @@ def run(profile: str, mode: str = "") -> None:
     if published and not mode:  # The others only teach, and their outputs are stored in them.
         notebooks = list(filter(draws_anything, notebooks))
     print(f"Profile {study.name}: {len(notebooks)} notebooks. From nothing: {study.profile.cost}.")
-    # Where the work is mostly start-up, as with stored results, several notebooks run at once.
-    computes = mode in ("refresh", "reproduce")
-    at_once = min(study.workers, 2) if study.store.committed.exists() and not computes else 1
-    if study.profile.one_core_per_notebook:
-        at_once = min(study.workers, 8)
-        os.environ.update(FIM_WORKERS="1", OMP_NUM_THREADS="1")
+    at_once = share_cores(study, mode)
 
     reports = study.output / "reports" if published else study.reports
     folder = study.reports / "notebooks"
-    # The summary draws on the other notebooks' runs, so it is executed after them.
-    order = sorted(notebooks, key=lambda one: one.match(SUMMARY))
+    order = sorted(in_turns(notebooks), key=lambda one: any(map(one.match, READERS)))
     work = joblib.delayed(partial(execute, root=study.root, folder=folder))
     with FileLock(f"{study.store.staging}.lock") if mode else nullcontext():
         if mode:
@@ -183,7 +201,8 @@ def run(profile: str, mode: str = "") -> None:
                     store_outputs(copy, notebook)
     gather_figures(map(executed.__getitem__, notebooks), folder, reports / "figures")
     rendering.render([executed[notebook] for notebook in notebooks], reports, study.store.committed)
-    print(f"Wrote report.html, report.pdf and figures/ in {reports}")
+    minutes = (time.monotonic() - start) / 60
+    print(f"Wrote report.html, report.pdf and figures/ in {reports}, in {minutes:.1f} min")
 
 
 if __name__ == "__main__":

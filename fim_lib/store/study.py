@@ -91,7 +91,7 @@ class Study:
         workers: int | None = None,
         cluster: str | None = None,
         device: str = "auto",
-        checkpoint_seconds: float = 120,
+        checkpoint_seconds: float = 300,
     ) -> None:
         path = find_profile(profile)
         self.name, self.profile = path.stem, read_profile(path)
