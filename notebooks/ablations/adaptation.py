@@ -18,7 +18,7 @@ AGENTS = {"AIW-Meta-SAC": "meta_sac", "SAC": "sac"}
 def curves(study: fim.Study) -> dict[tuple[str, str, str], dict]:
     """Each scenario with each kind of network and agent. Shared networks need fewer episodes."""
     episodes = study.profile.ablation_episodes
-    budgets = {"flat": max(4, episodes // 2), "shared": max(4, episodes // 16)}
+    budgets = {"flat": episodes, "shared": max(4, episodes // 16)}
     return {
         (networks, scenario, label): dict(changes, networks=networks, episodes=budget, agent=agent)
         for networks, budget in budgets.items()

@@ -85,6 +85,8 @@ def ablation_figures(study: fim.Study) -> dict[str, Changes]:
     stages: Changes = {
         "default": {},
         "printed reward": {"reward": "as_printed"},
+        "plain TD target": {"centring": False},
+        "no saturation penalty": {"saturation_penalty": 0},
         "even replay": {"recency": 1},
     }
     control = {"change": "geometry", "critic_loss": adaptation.centred_on_the_batch}
