@@ -222,6 +222,6 @@ def test_the_readmes_headline_is_the_summarys():
     assert len(claims) == 2
     table, headlines = sorted(claims, reverse=True)
     assert " ".join(headlines.split()) in written
-    verdicts = re.findall(r"\| ([^|]+ \| (?:supported|inconclusive|not supported)) \|", table)
+    verdicts = table.splitlines()[2:]
     assert f"paper's {len(verdicts)} claims" in written
-    assert all(f"| {row} |" in written for row in verdicts)
+    assert all(row in written for row in verdicts)
