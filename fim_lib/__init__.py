@@ -24,7 +24,7 @@ from fim_lib.model.metrics import Downlink, score
 from fim_lib.model.physics import Allocation
 from fim_lib.model.system import Goal, System, Variable
 from fim_lib.solvers.baselines import random_allocation, random_surfaces, zero_forcing
-from fim_lib.solvers.bound import upper_bound
+from fim_lib.solvers.bound.branching import upper_bound
 from fim_lib.solvers.labelled import closed_form
 from fim_lib.solvers.solve import solve
 from fim_lib.store.study import Study

@@ -24,8 +24,8 @@ from fim_lib.model.metrics import score
 from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
 from fim_lib.model.tensors import phasor
-from fim_lib.solvers import moves, search
-from fim_lib.solvers.closed_form import closed_form, closed_form_obstacle
+from fim_lib.solvers import selection
+from fim_lib.solvers.closed_form import closed_form, closed_form_obstacle, moves
 from fim_lib.solvers.solve import decide
 
 STARTS, LAYERS, FEATURES, HIDDEN = 12, 3, 6, 16
@@ -112,8 +112,8 @@ def unfold(system: System, channels: Channels, weights: Tensor) -> tuple[Allocat
                 step = 1 + w["surface_step"][layer]
                 scattering = moves.move_surface(system, scattering, gradient, step)
     value = moves.gain_weights(system, gain, height)[0]
-    top = search.leaders(value.detach(), 1)
-    best = (search.pick(part.detach(), top) for part in (links.rows, height, scattering))
+    top = selection.leaders(value.detach(), 1)
+    best = (selection.pick(part.detach(), top) for part in (links.rows, height, scattering))
     return closed_form(system, *best), value
 
 

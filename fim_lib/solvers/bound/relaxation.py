@@ -14,8 +14,7 @@ from fim_lib.model import physics, surface
 from fim_lib.model.physics import Channels
 from fim_lib.model.system import System
 from fim_lib.model.tensors import squared
-from fim_lib.solvers import moves
-from fim_lib.solvers.closed_form import water_fill
+from fim_lib.solvers.closed_form import moves, water_fill
 
 POINTS_PER_WAVELENGTH = 20  # Of the grid on which each link's ceiling is taken.
 CENTRE_STEPS, POINT_STEPS = 16, 6  # Power steps at a box's centre, and then at each grid point.

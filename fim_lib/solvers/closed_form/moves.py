@@ -16,7 +16,7 @@ from fim_lib.model.datasets import Arrays
 from fim_lib.model.physics import Channels
 from fim_lib.model.system import System
 from fim_lib.model.tensors import phasor, product, squared
-from fim_lib.solvers.closed_form import water_fill
+from fim_lib.solvers.closed_form.formula import water_fill
 
 GRID_POINTS_PER_WAVELENGTH = 8
 
@@ -57,9 +57,14 @@ def laid_out(system: System, values: Tensor) -> Tensor:
     return values.movedim((0, 1), (-2, -1)).contiguous().movedim((-2, -1), (0, 1))
 
 
+def height_grid(system: System, size: int) -> Tensor:
+    """`size` evenly spaced heights over the morphing range."""
+    return torch.linspace(0, system.morphing_range_wavelengths, size, dtype=torch.float64)
+
+
 def make_grid(system: System, channels: Channels, size: int) -> Grid:
     """Tabulate the channels on `size` evenly spaced heights."""
-    heights = torch.linspace(0, system.morphing_range_wavelengths, size, dtype=torch.float64)
+    heights = height_grid(system, size)
     parts = [physics.array_response(channels.direct, heights[:, None])]
     if system.has_ris:
         bs_ris = physics.array_response(channels.bs_ris, heights[:, None])
@@ -136,6 +141,17 @@ def align(system: System, blocks: Tensor) -> Tensor:
     return surface.nearest_scattering(system, blocks)
 
 
+def random_scattering(system: System, starts: int, generator: torch.Generator) -> Tensor:
+    """Feasible random surfaces, (1, S, 2, G, B, B)."""
+    shape = (1, starts, 2, system.groups, system.group_size, system.group_size)
+    return align(system, torch.randn(shape, generator=generator, dtype=torch.complex128))
+
+
+def nearest_surfaces(system: System, given: physics.Allocation) -> tuple[Tensor, Tensor]:
+    """The feasible heights and Φ that are nearest to those of `given`."""
+    return given.height.clamp(0, system.morphing_range_wavelengths), align(system, given.scattering)
+
+
 def best_turn(system: System, links: Links, user: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """The best common phasor (D, S, 2) for each sector, and the served rows once it is applied.
 
@@ -210,6 +226,13 @@ def peak(heights: Tensor, scores: Tensor) -> Tensor:
     return (top[..., 0, :] * heights[1]).clamp(0, heights[-1].item())
 
 
+def paying_peak(system: System, heights: Tensor, gain: Tensor) -> Tensor:
+    """The `peak` of each antenna's weighted `gain`, less the cost of morphing."""
+    if system.objective == "energy_efficiency":
+        gain = gain - system.morphing_power_w * heights[:, None]
+    return peak(heights, gain)
+
+
 def best_heights(system: System, grid: Grid, fields: Tensor) -> Tensor:
     """The heights (D, S, M) that maximise the power of `grid_fields`, less the cost of morphing.
 
@@ -219,6 +242,4 @@ def best_heights(system: System, grid: Grid, fields: Tensor) -> Tensor:
     for field in fields.unbind(1)[1:]:
         power.addcmul_(field, field)
     scores = torch.add(*power.unflatten(-1, (len(grid.heights), -1, 2)).unbind(-1))
-    if system.objective == "energy_efficiency":
-        scores = scores - system.morphing_power_w * grid.heights[:, None]
-    return peak(grid.heights, scores)
+    return paying_peak(system, grid.heights, scores)

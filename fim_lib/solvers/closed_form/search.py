@@ -12,15 +12,15 @@ from torch import Tensor
 from fim_lib.model.physics import Allocation, Channels, channel_rows
 from fim_lib.model.system import System
 from fim_lib.model.tensors import squared
-from fim_lib.solvers import moves
-from fim_lib.solvers.closed_form import closed_form, water_fill
+from fim_lib.solvers.closed_form import moves
+from fim_lib.solvers.closed_form.formula import closed_form, water_fill
+from fim_lib.solvers.selection import TIE, choose, distinct_leaders, leaders, pick, picked, seeded
 
 # How many starts take each iteration: first from random surfaces, then from changes to the best one.
 EXPLORE = (46, 46, 24, 14, 8, 4, 2)
 EXCHANGE = (9, 7, 4, 2, 1, 1)
 POLISH_POINTS_PER_WAVELENGTH = 16
 POLISH_TOLERANCE = 1e-5
-TIE = 1e-11  # Values this close are equal, so that rounding decides nothing.
 
 
 class Point(NamedTuple):
@@ -31,22 +31,6 @@ class Point(NamedTuple):
     user: Tensor  # (D, S, N)
     weight: Tensor  # (D, S, N), ω
     value: Tensor  # (D, S), the objective; −1 before it is known
-
-
-def pick(values: Tensor, index: Tensor) -> Tensor:
-    """The starts `index` (D, S') of `values` (D, S, ...)."""
-    return values[torch.arange(len(index))[:, None], index]
-
-
-def leaders(value: Tensor, count: int) -> Tensor:
-    """The `count` best starts of each draw, best first; the earlier one wins a tie."""
-    handicap = TIE * value.abs() * torch.arange(value.shape[1])
-    return (value - handicap).argsort(dim=1, descending=True, stable=True)[:, :count]
-
-
-def signature(user: Tensor, height: Tensor) -> Tensor:
-    """What tells one local optimum from another: the users, and the heights to half a wavelength."""
-    return torch.cat([user, (2 * height + 0.49).long()], dim=-1)
 
 
 def scaled(sizes: Sequence[int], effort: float, breadth: float = 1.0) -> list[int]:
@@ -71,23 +55,6 @@ def plans(system: System, effort: float) -> tuple[list[int], list[int]]:
     return scaled(EXPLORE, effort, breadth), scaled(EXCHANGE, effort, math.sqrt(breadth))
 
 
-def distinct_leaders(value: Tensor, signatures: Tensor, count: int) -> Tensor:
-    """`leaders`, but a start comes last if a better one has the same `signatures` (D, S, X)."""
-    order = leaders(value, value.shape[1])
-    if not 1 < count < value.shape[1]:
-        return order[:, :count]
-    code = torch.randint(2**40, signatures.shape[-1:], generator=torch.Generator().manual_seed(0))
-    kind = (signatures * code).sum(-1).gather(1, order)
-    kind, place = kind.sort(dim=1, stable=True)
-    place[:, 1:] += value.shape[1] * (kind[:, 1:] == kind[:, :-1])
-    return order.gather(1, place.sort(dim=1).values[:, :count] % value.shape[1])
-
-
-def choose(condition: Tensor, this: Tensor, other: Tensor) -> Tensor:
-    """`torch.where` for a condition on the leading axes."""
-    return torch.where(condition[(..., *[None] * (this.ndim - condition.ndim))], this, other)
-
-
 def higher(old: Point, new: Point) -> Point:
     """Whichever has the higher value."""
     better = new.value > old.value * (1 + TIE)
@@ -96,14 +63,7 @@ def higher(old: Point, new: Point) -> Point:
 
 def top(point: Point) -> Point:
     """The best start of each draw, with S = 1."""
-    index = leaders(point.value, 1)
-    return Point(*(pick(part, index) for part in point))
-
-
-def random_scattering(system: System, starts: int, generator: torch.Generator) -> Tensor:
-    """Feasible random surfaces, (1, S, 2, G, B, B)."""
-    shape = (1, starts, 2, system.groups, system.group_size, system.group_size)
-    return moves.align(system, torch.randn(shape, generator=generator, dtype=torch.complex128))
+    return picked(point, leaders(point.value, 1))
 
 
 def start_at(
@@ -156,8 +116,9 @@ def climb(
             rose = value >= last * (1 - TIE)
             stride = torch.where(rose, (1.3 * stride).clamp(max=1.6), stride / 2)
             priority = value + (keep > 4) * (value - last).abs() / 2
-        order = distinct_leaders(priority, signature(user, height), keep)
-        point, stride = Point(*(pick(part, order) for part in point)), pick(stride, order)
+        order = distinct_leaders(priority, user, height, keep)
+        point = picked(point, order)
+        stride = pick(stride, order)
         if system.has_ris:
             scattering, rows = point.scattering, None
             if iteration >= 2:  # Any sooner, and the starts would lose their variety.
@@ -194,7 +155,7 @@ def exchanges(
     moved = moves.move_surface(system, point.scattering, gradient)
     redrawn = torch.rand(starts, 1, system.groups, 1, 1, generator=generator) < 0.2
     redrawn[0] = False
-    fresh = random_scattering(system, starts, generator)
+    fresh = moves.random_scattering(system, starts, generator)
     return point._replace(scattering=torch.where(redrawn, fresh, moved))
 
 
@@ -227,37 +188,32 @@ def search(
     system: System,
     channels: Channels,
     effort: float,
-    rivals: Sequence[Allocation] = (),
-    record: Callable[[Tensor], None] = lambda value: None,
+    given: Allocation | None,
+    record: Callable[[Tensor], None],
 ) -> Allocation:
     """The closed form at the best heights and surface found for each draw, with S = 1.
 
-    It is never below `rivals`, the optima of narrower problems. For a STAR surface the first is the
-    reflect-only one: the random starts lean away from it, and its neighbours are tried too.
-    `record` is called for each iteration with the best value so far, (D,).
+    The surfaces of `given` are a further start. `record` is called for each iteration with the best
+    value so far, (D,).
     """
     grid = moves.make_grid(system, channels, moves.grid_size(system))
-    generator = torch.Generator().manual_seed(0)
+    generator = seeded()
     explore, exchange = plans(system, effort)
-    known = [point_at(system, channels, rival.height, rival.scattering) for rival in rivals]
-    reflected = known[:1] if system.splits_energy else []
 
     gain = moves.mean_gain(channels)
     shape = (explore[0], system.users, system.subcarriers)
     bias = (1.1 * torch.randn(shape, generator=generator, dtype=gain.dtype)).exp()
-    if reflected:
-        bias[:, : system.users_transmit] *= 2
     flat = gain.new_zeros(1, 1, system.antennas)
-    point = start_at(system, flat, random_scattering(system, explore[0], generator), gain, bias)
+    point = start_at(system, flat, moves.random_scattering(system, explore[0], generator), gain, bias)
     path = list(climb(system, channels, grid, point, explore, bias**0.4))
-    path += known[len(reflected) :]
+    if given is not None:
+        point = point_at(system, channels, *moves.nearest_surfaces(system, given))
+        path += [point, *climb(system, channels, grid, point, [1] * len(EXPLORE))]
 
     if len(exchange) > 1:
-        centres = [reduce(higher, path), *reflected]
-        near = [exchanges(system, channels, at, exchange[0], generator) for at in centres]
-        point = Point(*(torch.cat(parts, dim=1) for parts in zip(*near, strict=True)))
+        point = exchanges(system, channels, reduce(higher, path), exchange[0], generator)
         path += climb(system, channels, grid, point, exchange)
-    best = reduce(higher, [*known, *path])
+    best = reduce(higher, path)
     if system.morphing_range_wavelengths:
         best = polish(system, channels, best)
     for value in accumulate((at.value[:, 0] for at in [*path, best]), torch.maximum):

@@ -1,0 +1,1 @@
+"""Values that no allocation can exceed (see docs/bounds.md)."""

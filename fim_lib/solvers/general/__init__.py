@@ -1,0 +1,1 @@
+"""The solver for any model (see docs/solvers.md). Begin with stages.py."""
