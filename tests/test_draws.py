@@ -34,7 +34,7 @@ def test_changes_of_geometry_take_the_next_draw_at_even_intervals(changes, each)
 def test_a_change_of_channel_turns_every_phase_and_nothing_else():
     draws = draws_of(change="channel", changes=2)
     first, second, third = (draws.scored(0, episode) for episode in (0, 4, 8))
-    for name in first:
+    for name in first.keys() - {"key"}:
         np.testing.assert_allclose(abs(third[name]), abs(first[name]))
         same = np.isclose(third[name], second[name], atol=0)
         assert not same.any() if np.iscomplexobj(first[name]) else same.all()

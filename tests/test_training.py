@@ -193,7 +193,7 @@ def test_a_runs_channels_name_their_seed_where_they_are_that_seeds_draws():
     np.testing.assert_array_equal(
         run.channels(3).ris_user, fim.draw_channels(SYSTEM, 3, 3).ris_user
     )
-    assert "seed" not in train(episodes=2, change="channel").channels(0).attrs
+    assert train(episodes=2, change="channel").channels(0).draw.values.tolist() == [1]
 
 
 def test_training_uses_one_thread_and_leaves_torch_as_it_was(capsys):

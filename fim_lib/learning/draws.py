@@ -8,6 +8,7 @@ import xarray as xr
 
 from fim_lib.learning.settings import Absent, Training
 from fim_lib.model import datasets, pairing
+from fim_lib.model.channels import draw_keys, keys_of
 from fim_lib.model.fading import Arrays, draw_arrays
 from fim_lib.model.system import System
 
@@ -18,6 +19,7 @@ class Draws:
     "fixed" uses `draw_channels(system, 1, seed)` for both, until a `change`. "fresh" is scored on
     `draw_channels(system, score_draws, seed)`, and trains on a stream that no user can draw.
     A user's own channels are taken in turn, and scored on the first `score_draws` of them.
+    The arrays come with each draw's `key`, which seeds its estimation error.
     """
 
     def __init__(self, system: System, training: Training) -> None:
@@ -30,11 +32,19 @@ class Draws:
         given: Any = self.training.channels
         channels = given() if isinstance(given, Absent) else given
         pairing.require_truth(channels)
-        return channels if "draw" in channels.dims else channels.expand_dims("draw")
+        return datasets.with_draws(channels)
 
     @cached_property
     def _own_arrays(self) -> Arrays:
-        return datasets.channel_arrays(self.system, self.own)
+        keys = np.array([*keys_of(self.own)])
+        return datasets.channel_arrays(self.system, self.own) | {"key": keys}
+
+    def _drawn(
+        self, seed: int, draws: slice, training: bool = False, correlation: float | None = None
+    ) -> Arrays:
+        keys = draw_keys(f"training {seed}" if training else seed, range(draws.start, draws.stop))
+        arrays = draw_arrays(self.system, seed, draws, training, correlation)
+        return arrays | {"key": np.array([*keys])}
 
     def stage(self, episode: int) -> int:
         """How often the scored channel has changed by an episode."""
@@ -57,11 +67,11 @@ class Draws:
         if self.training.channels is not None:
             return {name: values[draws] for name, values in self._own_arrays.items()}
         if self.training.protocol == "fresh":
-            return draw_arrays(self.system, seed, draws)
+            return self._drawn(seed, draws)
         now = slice(stage := self.stage(episode), stage + 1)
         if self.training.change == "drift":
             return self.trained(seed, now)
-        arrays = draw_arrays(self.system, seed, now)
+        arrays = self._drawn(seed, now)
         if self.training.change == "channel" and stage:  # Only the phases are new.
             for name, first in draw_arrays(self.system, seed, slice(0, 1)).items():
                 turn = np.exp(1j * np.angle(arrays[name]))
@@ -76,17 +86,20 @@ class Draws:
         if training.channels is not None:
             return {k: values.take(draws, 0, mode="wrap") for k, values in self._own_arrays.items()}
         if training.change != "drift":
-            return draw_arrays(self.system, seed, episodes, training=True)
+            return self._drawn(seed, episodes, training=True)
         if seed not in self._paths:
             whole, rho = slice(0, training.episodes), training.correlation
-            self._paths[seed] = draw_arrays(self.system, seed, whole, correlation=rho)
+            self._paths[seed] = self._drawn(seed, whole, correlation=rho)
         return {k: values.take(draws, 0, mode="clip") for k, values in self._paths[seed].items()}
 
     def dataset(self, seed: int, episode: int) -> xr.Dataset:
-        """`scored`, labelled."""
+        """`scored`, with the seed and labels that give each draw the same key."""
         if self.training.channels is not None:
             return self.own.isel(draw=slice(self.training.score_draws))
         arrays = {k: v for k, v in self.scored(seed, episode).items() if k in datasets.SCHEMA}
-        draws = np.arange(len(arrays["direct_gain"]))
+        draws = self.stage(episode) + np.arange(len(arrays["direct_gain"]))
+        drift = (
+            {"correlation": self.training.correlation} if self.training.change == "drift" else {}
+        )
         channels = datasets.make_dataset(self.system, arrays, draw=draws)
-        return channels.assign_attrs(seed=seed) if self.training.change == "none" else channels
+        return channels.assign_attrs(seed=seed, **drift)

@@ -17,7 +17,7 @@ from fim_lib.learning.outside import OutsideTrainer
 from fim_lib.learning.policy import Policy
 from fim_lib.learning.settings import Training
 from fim_lib.learning.unfolded import UnfoldedPolicy, UnfoldedTrainer
-from fim_lib.model.channels import whole_number
+from fim_lib.model.channels import estimate_channels, whole_number
 from fim_lib.model.datasets import Method
 from fim_lib.model.evaluation import evaluate
 from fim_lib.model.settings import refuse_unknown
@@ -108,9 +108,12 @@ def optimum(system: System, training: Training, seeds: Sequence[int]) -> xr.Data
     """`solve`'s mean feasible objective, sum rate and power on the draws that score each seed."""
     draws = Draws(system, training)
     different = seeds if training.channels is None else seeds[:1]
-    each = [draws.dataset(seed, training.episodes).drop_attrs() for seed in different]
-    channels = xr.concat(each, "draw").drop_vars("draw", errors="ignore")
-    metrics = evaluate(system, channels, solve(system, channels))
+    each = [draws.dataset(seed, training.episodes) for seed in different]
+    estimates = [estimate_channels(system, one) for one in each]  # Each has its own seed here.
+    truth, seen = (
+        xr.concat(parts, "draw").drop_vars("draw", errors="ignore") for parts in (each, estimates)
+    )
+    metrics = evaluate(system, truth, solve(system, seen))
     objective = metrics.energy_efficiency if maximises_efficiency(system) else metrics.objective
     values = {
         "optimum": objective.where(metrics.feasible, system.goal.infeasible),

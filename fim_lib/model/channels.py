@@ -1,8 +1,9 @@
 """Random channels (Section II), and a base station's noisy estimate of any channels."""
 
-import hashlib
 import math
 import operator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import xarray as xr
@@ -52,20 +53,43 @@ def draw_channels(
     return channels.assign_attrs(seed=seed, **drift)
 
 
+def draw_keys(seed: object, labels: Iterable[object]) -> Iterator[str]:
+    """What tells each draw from all others: the seed, its label, and how often that has occurred."""
+    occurred: Counter[str] = Counter()
+    for label in labels:
+        text = f"{label:.10g}" if isinstance(label, float) else str(label)
+        occurred[text] += 1
+        yield f"{seed} {text} {occurred[text]}"
+
+
+def keys_of(channels: xr.Dataset) -> Iterator[str]:
+    """The keys of a dataset's draws, which are read when the first is asked for."""
+    yield from draw_keys(channels.attrs.get("seed"), datasets.draw_labels(channels).tolist())
+
+
+def keyed_uniform(keys: Iterable[str], purpose: str, *shape: int) -> np.ndarray:
+    """Numbers in [0, 1), (key, *shape), from a stream of its own for each key and purpose.
+
+    No stream is seeded by a channel's values, whose last bits differ between processors.
+    """
+    seeds = (int.from_bytes(f"{purpose} {key}".encode()) for key in keys)
+    return np.stack([np.random.default_rng(seed).random(shape) for seed in seeds])
+
+
 def estimate_arrays(system: System, arrays: datasets.Arrays) -> datasets.Arrays:
     """Each gain γ as √(1−ε)·γ + √ε·e, where e is CN(0, γ's mean power over the subcarriers).
 
-    The noise is seeded by the gains themselves, so a draw has the same estimate for every method
+    The noise is seeded by each draw's `key`, so a draw has the same estimate for every method
     and in every selection of draws. Angles are known exactly.
     """
-    error, estimate = system.estimation_error, dict(arrays)
+    error = system.estimation_error
+    estimate = {name: values for name, values in arrays.items() if name != "key"}
     for name, values in arrays.items():
         if error and np.iscomplexobj(values):
             axis = 1 + datasets.SCHEMA[name][0].index("subcarrier")
             power = np.mean(np.abs(values) ** 2, axis=axis, keepdims=True)
-            seeds = (int.from_bytes(hashlib.sha256(draw.tobytes()).digest()) for draw in values)
-            uniform = [np.random.default_rng(s).random((*values.shape[1:], 2)) for s in seeds]
-            noise = np.sqrt(error * power) * gaussian(np.stack(uniform))
+            uniform = keyed_uniform(arrays["key"], f"error of {name}", *values.shape[1:], 2)
+            noise = np.sqrt(error * power) * gaussian(uniform)
             estimate[name] = math.sqrt(1 - error) * values + noise
     return estimate
 
@@ -85,7 +109,8 @@ def estimate_channels(system: System, channels: xr.Dataset) -> xr.Dataset:
         )
     if not error or channels.attrs.get("estimated"):
         return channels
-    arrays = estimate_arrays(system, datasets.channel_arrays(system, channels))
-    others = pairing.aligned(channels).drop_vars(list(datasets.SCHEMA), errors="ignore")
+    truth = datasets.channel_arrays(system, channels) | {"key": np.array([*keys_of(channels)])}
+    arrays = estimate_arrays(system, truth)
+    others = pairing.aligned(datasets.with_draws(channels)).drop_vars(list(datasets.SCHEMA), errors="ignore")
     estimate = others.assign(datasets.make_dataset(system, arrays).data_vars)
     return estimate.assign_attrs(estimated=1, estimation_error=error)

@@ -83,6 +83,11 @@ def draw_labels(channels: xr.Dataset) -> np.ndarray:
     return np.arange(channels.sizes.get("draw", 1))
 
 
+def with_draws(dataset: xr.Dataset) -> xr.Dataset:
+    """`dataset` with the dimension `draw`, which the selection of a single draw drops."""
+    return dataset if "draw" in dataset.dims else dataset.expand_dims("draw")
+
+
 def _require_dataset(value: object, what: str) -> None:
     if not isinstance(value, xr.Dataset):
         raise TypeError(f"{what} must be an xarray.Dataset, not {type(value).__name__}")
@@ -164,7 +169,7 @@ def allocation_arrays(system: System, allocation: xr.Dataset, channels: xr.Datas
 def completed(system: System, channels: xr.Dataset, given: xr.Dataset) -> xr.Dataset:
     """`given` as a whole allocation: what it lacks is flat, silent or at its lowest value."""
     _require_dataset(given, "the allocation")
-    given = given if "draw" in given.dims or not given else given.expand_dims("draw")
+    given = with_draws(given) if given else given
     draws = given.sizes.get("draw", len(draw_labels(channels)))
     links = draws, system.users, system.subcarriers
     blocks = draws, 2, system.ris_elements, 1, 1

@@ -1,38 +1,42 @@
 """Simple methods to compare with. With one `seed`, all three use the same random surfaces."""
 
-import hashlib
+from collections.abc import Callable, Iterator
+from itertools import islice
 
-import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
-from fim_lib.model.channels import whole_number
+from fim_lib.model.channels import keyed_uniform, keys_of, whole_number
+from fim_lib.model.fading import gaussian
 from fim_lib.model.physics import Allocation, Channels, channel_rows
 from fim_lib.model.system import System
-from fim_lib.model.tensors import phasor, squared
+from fim_lib.model.tensors import squared
 from fim_lib.solvers import assignment, beams, moves, starts
 from fim_lib.solvers.closed_form import closed_form
 from fim_lib.solvers.solve import decide
 
+Uniform = Callable[..., Tensor]
 
-def _uniform(channels: Channels, seed: int, stream: int, *shape: int) -> Tensor:
-    """Random numbers (D, 1, *shape), seeded by each draw's own gains and not by its place."""
+
+def _random_source(seed: int, keys: Iterator[str], chunk: Channels) -> Uniform:
+    """Random numbers (D, 1, *shape) for a chunk of draws, which takes its keys from `keys`."""
     seed = whole_number("seed", seed, 0)
-    gains = channels.direct.gain.numpy()
-    keys = (int.from_bytes(hashlib.sha256(draw.tobytes()).digest()[:8]) for draw in gains)
-    numbers = [np.random.default_rng([seed, stream, key]).random(shape) for key in keys]
-    return torch.from_numpy(np.stack(numbers))[:, None]
+    own = list(islice(keys, len(chunk.ris_user)))
+
+    def uniform(purpose: str, *shape: int) -> Tensor:
+        return torch.from_numpy(keyed_uniform(own, f"baseline {seed} {purpose}", 1, *shape))
+
+    return uniform
 
 
-def _gaussian(channels: Channels, seed: int, stream: int, *shape: int) -> Tensor:
-    size, turn = _uniform(channels, seed, stream, *shape, 2).unbind(-1)
-    return (-(-size).log1p()).sqrt() * phasor(2 * torch.pi * turn)
+def _gaussian(uniform: Uniform, purpose: str, *shape: int) -> Tensor:
+    return torch.from_numpy(gaussian(uniform(purpose, *shape, 2).numpy()))
 
 
-def _surfaces(system: System, channels: Channels, seed: int) -> tuple[Tensor, Tensor]:
-    height = system.morphing_range_wavelengths * _uniform(channels, seed, 0, system.antennas)
-    blocks = _gaussian(channels, seed, 1, 2, system.groups, system.group_size, system.group_size)
+def _surfaces(system: System, uniform: Uniform) -> tuple[Tensor, Tensor]:
+    height = system.morphing_range_wavelengths * uniform("height", system.antennas)
+    blocks = _gaussian(uniform, "surface", 2, system.groups, system.group_size, system.group_size)
     return height, moves.align(system, blocks)
 
 
@@ -41,14 +45,16 @@ def random_allocation(system: System, channels: xr.Dataset, seed: int = 0) -> xr
 
     It is feasible but for minimum rates.
     """
+    keys = keys_of(channels)
 
     def rule(tensors: Channels) -> Allocation:
-        height, scattering = _surfaces(system, tensors, seed)
-        user, share = _uniform(tensors, seed, 2, 2, 1, system.subcarriers).unbind(2)
+        uniform = _random_source(seed, keys, tensors)
+        height, scattering = _surfaces(system, uniform)
+        user, share = uniform("user and power", 2, 1, system.subcarriers).unbind(2)
         assigned = ((user * system.users).long() == torch.arange(system.users)[:, None]).to(share)
         power = share * system.max_power_w
         power = power / (system.subcarriers if system.power_budget == "total" else 1)
-        beam = _gaussian(tensors, seed, 3, 1, system.subcarriers, system.antennas)
+        beam = _gaussian(uniform, "beam", 1, system.subcarriers, system.antennas)
         beam = beam * (assigned * power / squared(beam).sum(-1)).sqrt()[..., None]
         return Allocation(height, beam, assigned, scattering)
 
@@ -58,9 +64,10 @@ def random_allocation(system: System, channels: xr.Dataset, seed: int = 0) -> xr
 def _nulling(system: System, channels: xr.Dataset, seed: int, shares: bool) -> xr.Dataset:
     """Random surfaces, with the estimate's users and powers on zero-forcing beams."""
     served = starts.plain(system) if shares else starts.plain(system, access="oma")
+    keys = keys_of(channels)
 
     def rule(tensors: Channels) -> Allocation:
-        height, scattering = _surfaces(system, tensors, seed)
+        height, scattering = _surfaces(system, _random_source(seed, keys, tensors))
         rows, found = starts.at_surfaces(served, tensors, height, scattering)
         user = torch.where(found.power > 0, found.user, system.users)
         beam = torch.linalg.pinv(beams.gathered(rows, user).transpose(2, 3)).movedim(-1, 2)
@@ -80,9 +87,10 @@ def random_surfaces(system: System, channels: xr.Dataset, seed: int = 0) -> xr.D
     """
     if system.user_weights or system.objective in assignment.AT_TARGET:
         return _nulling(system, channels, seed, shares=False)
+    keys = keys_of(channels)
 
     def rule(tensors: Channels) -> Allocation:
-        height, scattering = _surfaces(system, tensors, seed)
+        height, scattering = _surfaces(system, _random_source(seed, keys, tensors))
         rows = channel_rows(system, tensors, height, scattering)
         return closed_form(system, rows, height, scattering)
 
