@@ -1,8 +1,10 @@
 """A subclass of System is followed by the model, and never given a shortcut."""
 
 import re
+from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import reference
@@ -95,3 +97,55 @@ def test_the_documented_subclass_is_solved_within_its_own_constraint():
     assert names["table"].violation.sel(scheme="unaware", constraint="antenna_power").all()
     with pytest.raises(ValueError, match="subclass"):
         fim.upper_bound(names["system"], names["channels"])
+
+
+class Priced(fim.System):
+    """Each user's link costs its own power, and some users cost more on top."""
+
+    link_power_w: list[float] = [0.1, 0.2, 0.3, 0.4]
+    surcharge_w: dict = {3: 0.5}
+
+    def power(self, link):
+        each = [cost + self.surcharge_w.get(u, 0) for u, cost in enumerate(self.link_power_w)]
+        links = link.allocation.assigned.sum(-1)
+        return super().power(link) + (links * links.new_tensor(each)).sum(-1)
+
+
+def test_a_list_and_a_dict_are_followed_by_evaluate_solve_and_compare():
+    system = Priced(access="sdma")
+    extra = CHOSEN.assigned.sum("subcarrier").values @ [0.1, 0.2, 0.3, 0.9]
+    expected = fim.evaluate(PLAIN, CHANNELS, CHOSEN).total_power + extra
+    np.testing.assert_allclose(fim.evaluate(system, CHANNELS, CHOSEN).total_power, expected)
+    methods = {"solver": partial(fim.solve, effort=0.25), "unaware": fim.random_surfaces}
+    table = fim.compare(Priced(ris="none"), CHANNELS.isel(draw=[0]), methods)
+    assert fim.summarise(table).difference["unaware"] < 0
+    assert {system: 1}[Priced(access="sdma")] == 1 and system != system.replace(surcharge_w={})
+    assert "($0.1$, $0.2$, $0.3$, $0.4$)" in fim.to_latex(system)
+
+
+def test_a_method_that_edits_a_list_of_the_system_fails_alone():
+    def editing(system, channels):
+        system.link_power_w[0] = 0.0
+        return CHOSEN
+
+    system = Priced(access="sdma")
+    with pytest.warns(UserWarning, match="changed its input"):
+        fim.compare(system, CHANNELS, {"editing": editing})
+    assert system == Priced(access="sdma")
+
+
+def test_a_list_and_a_dict_are_followed_by_learning_and_survive_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("fim_lib.learning.runs.solve", fim.random_allocation)  # It is quicker.
+    system, powers = Priced(), []
+    for one in (fim.System(), system):
+        env = gym.make("fim_lib/FimNoma-v0", system=one)
+        env.reset(seed=0)
+        powers.append(env.step(np.ones(env.action_space.shape))[4]["total_power"])
+    assert powers[1] - powers[0] == pytest.approx(4 * 1.5, rel=1e-3)  # Every link is assigned.
+    fim.save(fim.train(system, episodes=2), tmp_path / "run.nc")
+    run = fim.Run(fim.load(tmp_path / "run.nc"), system=system)
+    metrics = fim.evaluate(run.system, run.channels(0), run.policy(0)(system, run.channels(0)))
+    np.testing.assert_allclose(run.history.score_total_power[0, -1], metrics.total_power, 1e-4)
+    assert fim.Run(run.dataset, system=Priced).system.link_power_w == system.link_power_w
+    with pytest.raises(ValueError, match="another link_power_w"):
+        fim.Run(run.dataset, system=system.replace(link_power_w=[0] * 4)).channels(0)

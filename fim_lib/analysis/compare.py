@@ -21,7 +21,7 @@ Scorer = Callable[[System, xr.Dataset, xr.Dataset], xr.Dataset]
 
 def _decide(method: datasets.Method, system: System, seen: xr.Dataset) -> tuple[xr.Dataset, float]:
     """A method's allocation and its seconds, from private copies that it must leave as they are."""
-    its_system, its_channels = system.model_copy(), seen.copy(deep=True)
+    its_system, its_channels = system.model_copy(deep=True), seen.copy(deep=True)
     start = time.perf_counter()
     allocation = method(its_system, its_channels)
     seconds = time.perf_counter() - start

@@ -9,6 +9,7 @@ import xarray as xr
 from torch import Tensor
 
 from fim_lib.learning.agent import DIAGNOSTICS
+from fim_lib.learning.checks import require_numbers
 from fim_lib.learning.environment import Environment, from_tensors, to_tensors
 from fim_lib.learning.execution import Graphed, OverRuns, choose_execution, trace
 from fim_lib.learning.history import History, mean_outcomes
@@ -100,6 +101,7 @@ class Trainer:
         allocation = environment.complete(known, environment.allocation(*decided))
         link = Downlink(self.system, truth, allocation)
         metrics = link.metrics()
+        require_numbers(link, metrics, actions)
         terms, rewards = self.reward.observe(link, metrics)
         means = [mean_outcomes(self.system, metrics, len(noise)), rewards.mean(1, keepdim=True)]
         observations = torch.cat([first[:, None], observations], 1)

@@ -106,6 +106,13 @@ class Environment:
         parts = dict(zip(self.layout, action.split(list(self.layout.values()), -1), strict=True))
         return decode(self.system, self.training, parts, link.channels)
 
+    def explore(self, count: int) -> tuple[Tensor, Downlink]:
+        """Random actions, the same in every call, and what each brings about on one draw."""
+        generator = torch.Generator().manual_seed(0)
+        actions = 2 * torch.rand(count, self.action_size, generator=generator) - 1
+        channels = self.example.channels.map(lambda x: x.expand(count, *x.shape[1:]))
+        return actions, self.apply(self.start(channels), actions)
+
     def complete(self, channels: Channels, allocation: Allocation) -> Allocation:
         """What `apply` decided, with any part that no observation needs. Here there is none."""
         return allocation

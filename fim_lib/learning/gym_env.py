@@ -11,6 +11,7 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from fim_lib.learning.checks import require_numbers
 from fim_lib.learning.environment import Environment
 from fim_lib.learning.rewards import Reward
 from fim_lib.learning.settings import Training
@@ -136,6 +137,7 @@ class FimNomaVectorEnv(VectorEnv):
         known = {"rows": self.link.rows[:, None]} if self._truth is self._seen else {}
         scored = Downlink(self.system, self._truth.map(lambda x: x[:, None]), step, **known)
         self.metrics = scored.metrics()
+        require_numbers(scored, self.metrics, action[:, None])
         terms, reward = self._reward.observe(scored, self.metrics)
         self._steps += 1
         info = {name: getattr(self.metrics, name)[:, 0].numpy().copy() for name in SHOWN}

@@ -57,9 +57,9 @@ def agent_method(
 
     def through_wrappers(system: System, channels: Channels) -> Allocation:
         count, size, decided = len(channels.ris_user), trained.num_envs, []
+        single = FimNomaEnv(system, **_settings(trained.training))
+        batch = single.batch = FimNomaVectorEnv(size, system, **_settings(trained.training))
         for start in range(0, count, size):
-            single = FimNomaEnv(system, **_settings(trained.training))
-            batch = single.batch = FimNomaVectorEnv(size, system, **_settings(trained.training))
             draws = torch.arange(start, start + size) % count
             batch.pinned = channels.map(lambda x, draws=draws: x[draws])  # type: ignore[misc]
             _play(_rewrapped(env, batch if base is trained else single), call)

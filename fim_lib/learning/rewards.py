@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fim_lib.learning.checks import require_scorable
 from fim_lib.learning.environment import Environment
 from fim_lib.model.metrics import CONSTRAINTS, TOLERANCE, Downlink, Metrics
-from fim_lib.model.system import System, maximises_efficiency
+from fim_lib.model.system import has_own_objective, maximises_efficiency
 from fim_lib.model.tensors import squared
 
 # f₂ to f₅, and one more for a minimum rate, which the printed reward does not have.
 PENALTIES = ("sic", "users_per_subcarrier", "power", "scattering", "min_rate")
 EPSILON = 1e-6
 NUDGE_GAIN = 10.0  # A nudge of the surfaces earns far less than a whole allocation.
+UNIT_ACTIONS = 256  # Random actions whose mean utility is a steady enough unit.
 GATED = ("aiw", "fixed")
 
 
@@ -25,11 +27,8 @@ def reward_unit(environment: Environment) -> float:
     or as P_max allows. Of a subclass's own objective, it is what random actions get on average.
     """
     system, idle = environment.system, environment.example
-    if type(system).objective_value is not System.objective_value:
-        generator = torch.Generator().manual_seed(0)
-        actions = 2 * torch.rand(256, environment.action_size, generator=generator) - 1
-        channels = idle.channels.map(lambda x: x.expand(len(actions), *x.shape[1:]))
-        utility = environment.apply(environment.start(channels), actions).metrics().utility
+    if has_own_objective(system):
+        utility = environment.explore(UNIT_ACTIONS)[1].metrics().utility
         return float(utility.nan_to_num(0, 0, 0).clamp(min=0).mean()) or 1.0
     direct, bs_ris, ris_user = environment.gains
     gain = direct + system.has_ris * system.ris_elements * bs_ris * ris_user
@@ -83,6 +82,7 @@ class Reward:
     def __init__(
         self, environment: Environment, runs: int, device: torch.device | str = "cpu"
     ) -> None:
+        require_scorable(environment)
         system, fixed = environment.system, list(environment.training.fixed_weights)
         self.kind, self.minimise = environment.training.reward, system.goal.minimise
         decoded = CONSTRAINTS.keys() | system.variables().keys()  # Ranges hold by decoding.

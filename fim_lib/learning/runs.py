@@ -62,11 +62,12 @@ class Run:
                 f"class: pass it, as in fim.Run(dataset, system={name})"
             )
         system = kind.model_validate_json(self.dataset.attrs["system"])
-        if isinstance(given, System) and (
-            other := [k for k, v in given if v != getattr(system, k)]
-        ):
+        if not isinstance(given, System):
+            return system
+        recorded = kind.model_validate_json(given.model_dump_json())  # JSON has only text as keys.
+        if other := [name for name, value in recorded if value != getattr(system, name)]:
             raise ValueError(f"this run was trained on a system with another {', '.join(other)}")
-        return system
+        return given
 
     def channels(self, seed: int = 0) -> xr.Dataset:
         """The draws on which a seed's last `score` and its `optimum` are taken."""

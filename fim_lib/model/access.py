@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fim_lib.model.tensors import product, squared
+from fim_lib.model.tensors import squared
 
 
 class Access(NamedTuple):
@@ -24,13 +24,6 @@ SCHEMES = {
 }
 
 
-def received_power(rows: Tensor, beam: Tensor, assigned: Tensor) -> Tensor:
-    """α_u |row_i w_u|², (..., N, U, U) at [i, u], from rows and beams (..., U, N, M)."""
-    return (
-        squared(product(rows.transpose(-3, -2), beam.movedim(-3, -1))) * assigned.mT[..., None, :]
-    )
-
-
 def interferes(access: Access, rows: Tensor) -> Tensor:
     """(..., N, U, U) at [i, u]: whether stream i is still there when stream u is decoded.
 
@@ -46,18 +39,9 @@ def interferes(access: Access, rows: Tensor) -> Tensor:
 
 
 def heard(present: Tensor, residual: float, like: Tensor) -> Tensor:
-    """The share of stream i that disturbs stream u, (..., N, U, U) at [i, u]."""
+    """The share of stream i that disturbs stream u, at [i, u]: `residual` once it is cancelled."""
     share = present.to(like)
     return share + residual * share.mT * (1 - share) if residual else share
-
-
-def stream_sinr(received: Tensor, present: Tensor, residual: float, noise: Tensor) -> Tensor:
-    """Γ(u→i), stream u's SINR at receiver i, (..., N, U, U) at [i, u].
-
-    `present` is from `interferes`, `residual` is the share of a cancelled stream that remains, and
-    `noise` is (..., U, N).
-    """
-    return received / (product(received, heard(present, residual, received)) + noise.mT[..., None])
 
 
 def decoding_excess(cross_sinr: Tensor, present: Tensor, assigned: Tensor) -> Tensor:

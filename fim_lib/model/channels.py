@@ -1,7 +1,6 @@
 """Random channels (Section II), and a base station's noisy estimate of any channels."""
 
 import math
-import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -18,7 +17,7 @@ def whole_number(name: str, value: object, least: int) -> int:
     """`value` as an int, or a ValueError that names it."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return operator.index(value)
+    return int(value)
 
 
 def draw_channels(
@@ -111,6 +110,8 @@ def estimate_channels(system: System, channels: xr.Dataset) -> xr.Dataset:
         return channels
     truth = datasets.channel_arrays(system, channels) | {"key": np.array([*keys_of(channels)])}
     arrays = estimate_arrays(system, truth)
-    others = pairing.aligned(datasets.with_draws(channels)).drop_vars(list(datasets.SCHEMA), errors="ignore")
+    others = pairing.aligned(datasets.with_draws(channels)).drop_vars(
+        list(datasets.SCHEMA), errors="ignore"
+    )
     estimate = others.assign(datasets.make_dataset(system, arrays).data_vars)
     return estimate.assign_attrs(estimated=1, estimation_error=error)

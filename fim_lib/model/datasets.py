@@ -12,6 +12,7 @@ from fim_lib.model import pairing
 from fim_lib.model.fading import Arrays
 from fim_lib.model.memory import require_memory
 from fim_lib.model.physics import Allocation, Channels, Paths, make_paths
+from fim_lib.model.settings import one_slip_apart, refuse_unknown
 from fim_lib.model.system import System
 
 Method = Callable[[System, xr.Dataset], xr.Dataset]
@@ -144,15 +145,25 @@ def channel_arrays(system: System, channels: xr.Dataset) -> Arrays:
     return arrays
 
 
+def _needed(system: System, allocation: xr.Dataset) -> list[str]:
+    """The variables of a whole allocation. Only a whole one may hold others, and no near miss."""
+    _require_dataset(allocation, "the allocation")
+    needed = [*Allocation._fields[: 3 + system.has_ris], *system.variables()]
+    given = [str(name) for name in allocation]
+    if set(given) >= set(needed):
+        given = [name for name in given if any(one_slip_apart(name, one) for one in needed)]
+    refuse_unknown(given, [*Allocation._fields, *system.variables(), "trace"], "decision variable")
+    return needed
+
+
 def allocation_arrays(system: System, allocation: xr.Dataset, channels: xr.Dataset) -> Arrays:
     """The checked variables of an allocation for `channels`, in the order of their draws."""
-    _require_dataset(allocation, "the allocation")
+    names = _needed(system, allocation)
     draws, given = draw_labels(channels), draw_labels(allocation)
     if len(given) != len(draws):
         raise ValueError(f"allocation: {len(given)} along 'draw'; the channels have {len(draws)}")
     pairing.require_same_seed(allocation, channels)
     allocation = pairing.aligned(allocation, like=pairing.aligned(channels))
-    names = [*Allocation._fields[: 3 + system.has_ris], *system.variables()]
     arrays = {name: _read(system, allocation, name, "allocation") for name in names}
     if arrays["assigned"].min() < 0:
         raise ValueError("allocation: assigned holds negative values")
@@ -168,15 +179,15 @@ def allocation_arrays(system: System, allocation: xr.Dataset, channels: xr.Datas
 
 def completed(system: System, channels: xr.Dataset, given: xr.Dataset) -> xr.Dataset:
     """`given` as a whole allocation: what it lacks is flat, silent or at its lowest value."""
-    _require_dataset(given, "the allocation")
+    lacking = [name for name in _needed(system, given) if name not in given]
     given = with_draws(given) if given else given
     draws = given.sizes.get("draw", len(draw_labels(channels)))
     links = draws, system.users, system.subcarriers
     blocks = draws, 2, system.ris_elements, 1, 1
     shapes = (draws, system.antennas), (*links, system.antennas), links, blocks
     idle = system.allocation(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes))
-    lacking = {name: part.numpy() for name, part in idle._asdict().items() if name not in given}
-    return given.assign(make_dataset(system, lacking).data_vars)
+    arrays = {name: getattr(idle, name).numpy() for name in lacking}
+    return given.assign(make_dataset(system, arrays).data_vars)
 
 
 def to_tensor(values: np.ndarray, dtype: torch.dtype = torch.float64) -> Tensor:

@@ -36,19 +36,19 @@ def downlinks(system: System, channels: xr.Dataset, allocation: xr.Dataset) -> I
         )
 
 
-def _require_shapes(link: Downlink) -> None:
+def require_shapes(link: Downlink) -> None:
     """A subclass's method that forgets an axis would otherwise mix the draws up in silence."""
-    draws, *links = link.allocation.assigned.shape
-    shapes = {"rates": (link.rate, (draws, *links)), "power": (link.total_power, (draws,))}
-    shapes["objective_value"] = link.utilities, (draws, link.utilities.shape[-1])
+    *batch, users, subcarriers = link.allocation.assigned.shape
+
+    def require(name: str, value: Tensor, *last: int) -> None:
+        if value.shape != (*batch, *last):
+            raise ValueError(f"{name} has shape {(*value.shape,)}, but needs {(*batch, *last)}")
+
+    require("rates", link.rate, users, subcarriers)
+    require("power", link.total_power)
+    require("objective_value", link.utilities, *link.utilities.shape[-1:])
     for name, excess in link.excess.items():
-        shapes[f"the constraint {name!r}"] = (
-            excess,
-            (draws, excess.shape[-1] if excess.ndim > 1 else 1),
-        )
-    for name, (value, shape) in shapes.items():
-        if value.shape != shape:
-            raise ValueError(f"{name} has shape {tuple(value.shape)}, but needs {shape}")
+        require(f"the constraint {name!r}", excess, *excess.shape[len(batch) :][-1:] or [1])
 
 
 def evaluate(system: System, channels: xr.Dataset, allocation: xr.Dataset) -> xr.Dataset:
@@ -60,7 +60,7 @@ def evaluate(system: System, channels: xr.Dataset, allocation: xr.Dataset) -> xr
     parts = []
     with torch.inference_mode():
         for link in downlinks(system, channels, allocation):
-            _require_shapes(link)
+            require_shapes(link)
             metrics = link.metrics()
             parts.append([getattr(metrics, name).contiguous().numpy() for name in METRICS])
     if not channels.attrs.get("shown"):  # A method may rank its options on what `compare` shows it.
@@ -89,15 +89,13 @@ def channel_matrices(
     draws, scale = len(datasets.draw_labels(channels)), system.noise_power_w**0.5
     size = system.subcarriers * (2 * system.users + system.ris_elements) * system.antennas
     require_memory(32 * draws * size, f"the matrices of {draws:,} draws")
-    parts: dict[str, list[Tensor]] = {}
+    parts = []
     for link in downlinks(system, channels, allocation):
         found = {"direct": scale * link.direct}
         if system.has_ris:
             found |= {"bs_ris": scale * link.bs_ris.transpose(1, 2), "ris_user": link.ris_user}
         if "scattering" in given or not system.has_ris:
             found["rows"] = scale * link.rows
-        for name, values in found.items():
-            parts.setdefault(name, []).append(values)
-    arrays = {name: torch.cat(values).contiguous().numpy() for name, values in parts.items()}
-    matrices = datasets.dataset_for(system, channels, arrays)
-    return matrices.assign_attrs(channels.attrs)
+        parts.append(found)
+    arrays = {name: torch.cat([one[name] for one in parts]).contiguous().numpy() for name in found}
+    return datasets.dataset_for(system, channels, arrays).assign_attrs(channels.attrs)

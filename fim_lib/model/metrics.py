@@ -9,6 +9,7 @@ from torch import Tensor
 from fim_lib.model import access
 from fim_lib.model.physics import Allocation, Channels, array_response
 from fim_lib.model.system import System
+from fim_lib.model.tensors import product, squared
 
 TOLERANCE = 1e-4
 
@@ -56,17 +57,28 @@ class Metrics(NamedTuple):
         return torch.where(self.feasible, self.utility, 0.0)
 
 
+def _from_system(method: str) -> cached_property[Tensor]:
+    return cached_property(lambda link: getattr(link.system, method)(link))
+
+
 class Downlink:
     """Every quantity of a system under one allocation, each computed once, when first read.
 
     Channels are over the noise amplitude. `known` gives quantities that are already at hand.
     """
 
+    rows = _from_system("rows")
+    noise = _from_system("noise")
+    rate = _from_system("rates")
+    radiated = _from_system("radiated")
+    total_power = _from_system("power")
+
     def __init__(
         self, system: System, channels: Channels, allocation: Allocation, **known: Tensor
     ) -> None:
         self.system, self.channels = system, channels
         self.allocation = system.allocation(**allocation._asdict())
+        self.ris_user = channels.ris_user  # h, a plain amplitude, (..., U, N, K)
         vars(self).update(known)
 
     @cached_property
@@ -84,24 +96,10 @@ class Downlink:
         return array_response(self.channels.bs_ris, self.allocation.height)
 
     @cached_property
-    def ris_user(self) -> Tensor:
-        """h, a plain amplitude, (..., U, N, K)."""
-        return self.channels.ris_user
-
-    @cached_property
-    def rows(self) -> Tensor:
-        """`System.rows`."""
-        return self.system.rows(self)
-
-    @cached_property
-    def noise(self) -> Tensor:
-        """`System.noise`."""
-        return self.system.noise(self)
-
-    @cached_property
     def received(self) -> Tensor:
         """The power of stream u at receiver i over σ², (..., N, U, U) at [i, u]."""
-        return access.received_power(self.rows, self.allocation.beam, self.allocation.assigned)
+        amplitude = product(self.rows.transpose(-3, -2), self.allocation.beam.movedim(-3, -1))
+        return squared(amplitude) * self.allocation.assigned.mT[..., None, :]
 
     @cached_property
     def interferes(self) -> Tensor:
@@ -110,19 +108,14 @@ class Downlink:
 
     @cached_property
     def cross_sinr(self) -> Tensor:
-        """Γ(u→i), (..., N, U, U) at [i, u]."""
-        residual = self.system.sic_residual
-        return access.stream_sinr(self.received, self.interferes, residual, self.noise)
+        """Γ(u→i), stream u's SINR at receiver i, (..., N, U, U) at [i, u]."""
+        heard = access.heard(self.interferes, self.system.sic_residual, self.received)
+        return self.received / (product(self.received, heard) + self.noise.mT[..., None])
 
     @cached_property
     def sinr(self) -> Tensor:
         """Γ of (1), (..., U, N)."""
         return self.cross_sinr.diagonal(dim1=-2, dim2=-1).mT
-
-    @cached_property
-    def rate(self) -> Tensor:
-        """`System.rates`."""
-        return self.system.rates(self)
 
     @cached_property
     def user_rate(self) -> Tensor:
@@ -135,19 +128,9 @@ class Downlink:
         return self.user_rate.sum(-1)
 
     @cached_property
-    def radiated(self) -> Tensor:
-        """`System.radiated`."""
-        return self.system.radiated(self)
-
-    @cached_property
     def transmit_power(self) -> Tensor:
         """All that the base station radiates, in W, (...,)."""
         return self.radiated.sum(-1).expand(self.received.shape[:-3])
-
-    @cached_property
-    def total_power(self) -> Tensor:
-        """`System.power`."""
-        return self.system.power(self)
 
     @cached_property
     def excess(self) -> dict[str, Tensor]:

@@ -70,12 +70,6 @@ class Parameters(Settings):
     coupled_phases: bool = False
     morphing_power_w: NonNegative = 0.0  # per antenna and wavelength of height
 
-    @field_validator("access")
-    @classmethod
-    def _known_scheme(cls, access: str) -> str:
-        refuse_unknown([access], SCHEMES, "access")
-        return access
-
     @field_validator("min_rate")
     @classmethod
     def _no_targets_are_zero(cls, rate: Any) -> Any:
@@ -112,6 +106,7 @@ class Parameters(Settings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        refuse_unknown([self.access], SCHEMES, "access")
         if self.users == 0:
             raise ValueError("users_transmit and users_reflect are both 0: there is no user")
         if self.ris_elements % self.group_size:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from os.path import commonprefix
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -15,6 +16,14 @@ def refuse_unknown(names: Iterable[Any], known: Iterable[str], kind: str = "sett
             near = get_close_matches(str(name).lower(), known, n=1)
             hint = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(known)}"
             raise ValueError(f"unknown {kind} {name!r}: {hint}")
+
+
+def one_slip_apart(first: str, second: str) -> bool:
+    """Whether two names differ at most in case and by one letter added, lost, changed or swapped."""
+    common = len(commonprefix([first.lower(), second.lower()]))
+    first, second = first[common:].lower(), second[common:].lower()
+    swapped = first[:2][::-1] + first[2:]
+    return first[1:] == second[1:] or first == second[1:] or second in (first[1:], swapped)
 
 
 class Settings(BaseModel):

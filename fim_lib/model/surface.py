@@ -81,25 +81,15 @@ def scattering_violation(system: Parameters, scattering: Tensor) -> Tensor:
     return torch.maximum(worst, stray.amax((-4, -3, -2, -1)))
 
 
-def phase_violation(system: Parameters, scattering: Tensor) -> Tensor:
-    """The largest distance from an entry to the same amplitude at an allowed phase, (...,)."""
-    nearest = scattering.abs() * phasor(quantise_phase(scattering.angle(), system.phase_bits))
-    return (scattering - nearest).abs().amax((-4, -3, -2, -1))
-
-
-def coupling_violation(scattering: Tensor) -> Tensor:
-    """The largest |Re(Φᵀ conj Φᴿ)|, which is 0 when the phases are a quarter turn apart, (...,)."""
-    transmit, reflect = scattering.unbind(-4)
-    return (transmit * reflect.conj()).real.abs().amax((-3, -2, -1))
-
-
 def excess(system: Parameters, scattering: Tensor) -> dict[str, Tensor]:
     """How far Φ is from (3g), and from each hardware limit that the system has; each (..., 1)."""
     if not system.has_ris:
         return {}
     each = {"scattering": scattering_violation(system, scattering)}
-    if system.phase_bits:
-        each["phase_bits"] = phase_violation(system, scattering)
-    if system.coupled_phases:
-        each["coupled_phases"] = coupling_violation(scattering)
+    if system.phase_bits:  # The distance to the same amplitude at an allowed phase.
+        nearest = scattering.abs() * phasor(quantise_phase(scattering.angle(), system.phase_bits))
+        each["phase_bits"] = (scattering - nearest).abs().amax((-4, -3, -2, -1))
+    if system.coupled_phases:  # Re(Φᵀ conj Φᴿ) is 0 when the phases are a quarter turn apart.
+        transmit, reflect = scattering.unbind(-4)
+        each["coupled_phases"] = (transmit * reflect.conj()).real.abs().amax((-3, -2, -1))
     return {name: value[..., None] for name, value in each.items()}

@@ -6,7 +6,9 @@ Everything else reads these methods, so a subclass that overrides one changes `e
 
 import math
 from collections import namedtuple
+from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -15,7 +17,7 @@ from torch import Tensor
 from fim_lib.model import access, surface
 from fim_lib.model.parameters import Parameters
 from fim_lib.model.physics import Allocation, combine
-from fim_lib.model.settings import refuse_unknown
+from fim_lib.model.settings import one_slip_apart, refuse_unknown
 from fim_lib.model.tensors import per_user, squared
 
 if TYPE_CHECKING:
@@ -35,13 +37,18 @@ class Variable(NamedTuple):
     beam: bool = False
 
 
-class Goal(NamedTuple):
+@dataclass(frozen=True)
+class Goal:
     """How to read an objective's values."""
 
     label: str
     units: str
     minimise: bool = False
     infeasible: float = 0.0  # what an infeasible allocation counts as
+
+    def __post_init__(self) -> None:
+        if self.minimise and not self.infeasible > 0:
+            raise ValueError("Goal(minimise=True) needs infeasible=, a cost above any feasible one")
 
 
 @cache
@@ -51,6 +58,25 @@ def _allocation_type(names: tuple[str, ...]) -> Any:
 
 class System(Parameters):
     """A base station with a FIM, a two-sector RIS and their users. Frozen: use `replace`."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Refuse a method that is named almost like one of ours, since nothing would call it."""
+        super().__init_subclass__(**options)
+        ours = {name for name in [*vars(Parameters), *vars(System)] if not name.startswith("_")}
+        for own in (vars(base) for base in cls.__mro__ if base not in System.__mro__):
+            methods = [name for name in own.keys() - ours if hasattr(own[name], "__get__")]
+            if taken := Parameters.model_fields.keys() & methods:
+                raise TypeError(f"{cls.__name__}.{min(taken)} is a setting, and cannot be a method")
+            for name, meant in product(methods, ours - own.keys()):
+                if not name.startswith("_") and one_slip_apart(name, meant):
+                    raise TypeError(
+                        f"{cls.__name__}.{name} overrides nothing: did you mean {meant!r}? "
+                        f"If it is a helper of your own, name it _{name}"
+                    )
+
+    def __hash__(self) -> int:
+        """Of the plain settings alone, so that a subclass may hold a list or a dict."""
+        return hash(tuple(value for _, value in self if isinstance(value, int | float | str)))
 
     def variables(self) -> dict[str, Variable]:
         """The decision variables besides y, w, α and Φ."""
@@ -119,7 +145,7 @@ class System(Parameters):
     @property
     def goal(self) -> Goal:
         """The name, unit and direction of `objective_value`."""
-        if type(self).objective_value is not System.objective_value:
+        if has_own_objective(self):
             return Goal("Objective", "1")
         weighted = "Weighted " if self.user_weights else ""
         return {
@@ -147,7 +173,12 @@ class System(Parameters):
         return _allocation_type(tuple(variables))(height, beam, assigned, scattering, **own)
 
 
+def has_own_objective(system: System) -> bool:
+    """Whether a subclass overrides `objective_value`."""
+    return type(system).objective_value is not System.objective_value
+
+
 def maximises_efficiency(system: System) -> bool:
     """Whether the objective is the paper's, which results list as `energy_efficiency`."""
-    ours = type(system).objective_value is System.objective_value
-    return ours and system.objective == "energy_efficiency" and system.goal.label == "EE"
+    asked = system.objective == "energy_efficiency" and system.goal.label == "EE"
+    return asked and not has_own_objective(system)
