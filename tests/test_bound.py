@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from test_solve import DEFAULT, LINK, solved
 
 import fim_lib as fim
-from fim_lib.solvers import moves, relaxation
-from fim_lib.solvers.bound import branch_and_bound
+from fim_lib.solvers.bound import relaxation
+from fim_lib.solvers.bound.branching import branch_and_bound
+from fim_lib.solvers.closed_form import moves
 
 SMALL = LINK.replace(users_transmit=1, antennas_x=2, subcarriers=2, ris_elements=2)
 VARIANTS = [

@@ -7,8 +7,8 @@ import xarray as xr
 
 import fim_lib as fim
 from fim_lib.model import access
-from fim_lib.solvers import closed_form as module
 from fim_lib.solvers.closed_form import closed_form_obstacle
+from fim_lib.solvers.closed_form import formula as module
 
 DEFAULT = fim.System()
 CHANNELS = fim.draw_channels(DEFAULT, 5)

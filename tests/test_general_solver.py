@@ -13,7 +13,7 @@ from test_objectives import utility
 from test_solve import DEFAULT, LINK, solved
 
 import fim_lib as fim
-from fim_lib.solvers import descent
+from fim_lib.solvers.general import descent
 
 CROWDED = fim.System(users_transmit=3, users_reflect=3, min_rate=1)
 RIGID, PAIRS = {"morphing_range_wavelengths": 0}, {"group_size": 2}
@@ -28,7 +28,7 @@ def test_descent_finds_the_nearest_point_of_a_disc():
 
     state = descent.begin(torch.zeros_like(target))
     for _ in range(12):
-        state = descent.descend(problem, state)
+        state = descent.descend(problem, state, 5)
     np.testing.assert_allclose(state.x, [[0.6, 0.8], [0.3, -0.2]], atol=2e-3)
 
 

@@ -12,8 +12,7 @@ from scipy.special import lambertw
 import fim_lib as fim
 from fim_lib.model.physics import channel_rows
 from fim_lib.model.tensors import phasor
-from fim_lib.solvers import moves
-from fim_lib.solvers.closed_form import closed_form, water_fill
+from fim_lib.solvers.closed_form import closed_form, moves, water_fill
 
 DEFAULT = fim.System()
 LINK = fim.System(users_transmit=0, users_reflect=1, antennas_x=1, antennas_z=1, subcarriers=1)

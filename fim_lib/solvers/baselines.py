@@ -9,11 +9,13 @@ from torch import Tensor
 
 from fim_lib.model.channels import keyed_uniform, keys_of, whole_number
 from fim_lib.model.fading import gaussian
+from fim_lib.model.metrics import Downlink
+from fim_lib.model.parameters import Parameters
 from fim_lib.model.physics import Allocation, Channels, channel_rows
 from fim_lib.model.system import System
 from fim_lib.model.tensors import squared
-from fim_lib.solvers import assignment, beams, moves, starts
-from fim_lib.solvers.closed_form import closed_form
+from fim_lib.solvers.closed_form import closed_form, moves
+from fim_lib.solvers.general import assignment, beams
 from fim_lib.solvers.solve import decide
 
 Uniform = Callable[..., Tensor]
@@ -63,20 +65,23 @@ def random_allocation(system: System, channels: xr.Dataset, seed: int = 0) -> xr
 
 def _nulling(system: System, channels: xr.Dataset, seed: int, shares: bool) -> xr.Dataset:
     """Random surfaces, with the estimate's users and powers on zero-forcing beams."""
-    served = starts.plain(system) if shares else starts.plain(system, access="oma")
+    settings = {name: getattr(system, name) for name in Parameters.model_fields}
+    plain = System.model_construct(None, **settings | ({} if shares else {"access": "oma"}))
     keys = keys_of(channels)
 
     def rule(tensors: Channels) -> Allocation:
         height, scattering = _surfaces(system, _random_source(seed, keys, tensors))
-        rows, found = starts.at_surfaces(served, tensors, height, scattering)
+        nobody = height.new_zeros(len(height), 1, system.users, system.subcarriers)
+        link = Downlink(plain, tensors, Allocation(height, nobody[..., None], nobody, scattering))
+        found = assignment.best_for(link)
         user = torch.where(found.power > 0, found.user, system.users)
-        beam = torch.linalg.pinv(beams.gathered(rows, user).transpose(2, 3)).movedim(-1, 2)
-        load = assignment.budgeted(system, found.power) / system.max_power_w
+        direction = beams.unit(torch.linalg.pinv(beams.by_slot(link.rows, user)).mT)
+        load = beams.budgeted(system, found.power) / system.max_power_w
         load = load.clamp(min=1e-100 if system.objective == "max_min_rate" else 1)
-        beam = beams.unit(beam) * (found.power / load).sqrt()[..., None]
-        return Allocation(height, *beams.by_user(system, beam, user), scattering)
+        beam = beams.by_user(system, direction * (found.power / load).sqrt()[..., None], user)
+        return Allocation(height, beam, beams.assigned_to(system, user), scattering)
 
-    return decide(system, channels, rule, extra_bytes=lambda: assignment.bytes_per_start(system))
+    return decide(system, channels, rule, extra_bytes=assignment.bytes_per_start(system))
 
 
 def random_surfaces(system: System, channels: xr.Dataset, seed: int = 0) -> xr.Dataset:

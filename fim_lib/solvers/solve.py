@@ -135,7 +135,13 @@ def solve(
     if closed:
         chosen = decide(system, channels, rule, math.ceil(search.EXPLORE[0] * math.sqrt(effort)))
     else:
-        chosen = decide(system, channels, rule, stages.copies(system, effort), assignment.bytes_per_start(system))
+        chosen = decide(
+            system,
+            channels,
+            rule,
+            stages.copies(system, effort),
+            assignment.bytes_per_start(system),
+        )
         _warn_if_infeasible(violations)
     if trace:
         chosen["trace"] = _trace(system, histories)

@@ -23,8 +23,8 @@ import fim_lib as fim
 from fim_lib.learning.execution import torch_threads
 from fim_lib.model import physics, surface
 from fim_lib.model.datasets import Method
-from fim_lib.solvers import moves, search
-from fim_lib.solvers.closed_form import closed_form
+from fim_lib.solvers.closed_form import closed_form, moves
+from fim_lib.solvers.selection import leaders, pick
 from fim_lib.solvers.solve import decide
 
 ALTERNATING = Path(__file__).parents[1] / "studies" / "8_alternating_optimisation.ipynb"
@@ -82,7 +82,7 @@ def adam(
                 value.sum().backward()
             optimiser.step()
             schedule.step()
-        best = surfaces(*(search.pick(part.double(), search.leaders(value, 1)) for part in angles))
+        best = surfaces(*(pick(part.double(), leaders(value, 1)) for part in angles))
         return closed_form(system, physics.channel_rows(system, exact, *best), *best)
 
     return decide(system, channels, rule, starts)

@@ -15,8 +15,9 @@ from torch import Tensor
 import fim_lib as fim
 from fim_lib.model import physics
 from fim_lib.model.tensors import mapped, squared
-from fim_lib.solvers import general, moves
-from fim_lib.solvers.search import leaders, pick
+from fim_lib.solvers.closed_form import moves
+from fim_lib.solvers.general.stages import enough_slots
+from fim_lib.solvers.selection import leaders, pick
 
 SCREEN = (48, 48, 32, 24, 16, 12, 8, 6)  # how many starts take each move of the screen
 ASCENT = (4,) * 8 + (2,) * 8 + (1,) * 14  # and each step along the gradient
@@ -297,7 +298,7 @@ def solve(system: TimeShared, channels: xr.Dataset) -> xr.Dataset:
         answer = fim.solve(plain, channels)
         return answer.assign(share=answer.assigned.astype(float))
     answers = [fim.solve(plain.replace(min_rate=0), channels, effort=0.1)]
-    if general.can_serve(plain):
+    if enough_slots(plain):
         answers.append(fim.solve(plain, channels))
 
     def stacked(name: str) -> Tensor:

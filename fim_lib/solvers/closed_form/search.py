@@ -204,7 +204,9 @@ def search(
     shape = (explore[0], system.users, system.subcarriers)
     bias = (1.1 * torch.randn(shape, generator=generator, dtype=gain.dtype)).exp()
     flat = gain.new_zeros(1, 1, system.antennas)
-    point = start_at(system, flat, moves.random_scattering(system, explore[0], generator), gain, bias)
+    point = start_at(
+        system, flat, moves.random_scattering(system, explore[0], generator), gain, bias
+    )
     path = list(climb(system, channels, grid, point, explore, bias**0.4))
     if given is not None:
         point = point_at(system, channels, *moves.nearest_surfaces(system, given))

@@ -22,7 +22,9 @@ from fim_lib.solvers.selection import distinct_leaders, picked, seeded
 AT_TARGET = ("transmit_power", "max_min_rate")  # Under these, no user exceeds its target rate.
 MOVES = 32  # The changes that one pass compares.
 SMALL = 1e-18  # Stands for zero where it divides; its square still fits single precision.
-OVERLOAD = 3  # The log utility lost for each factor e over a budget, which is more than it can gain.
+OVERLOAD = (
+    3  # The log utility lost for each factor e over a budget, which is more than it can gain.
+)
 UNSERVED = 100  # The log utility lost for a user who is owed a rate and has no slot.
 PASSES = 0.2  # In one sweep of the search, for each slot and √U.
 BALANCING = 20  # Iterations of `_balanced`, after which the descent does better.
@@ -226,7 +228,9 @@ def _balanced(system: System, rows: Tensor, known: Gains, user: Tensor, bias: Te
         full = system.max_power_w / (budgeted(system, slope) + SMALL)
         power = slope * (full if system.objective == "sum_rate" else full.minimum(level))
         root = power.sqrt()
-        inverse, _ = torch.linalg.inv_ex(gram * (root[..., None] * root[..., None, :]) + torch.eye(system.users))
+        inverse, _ = torch.linalg.inv_ex(
+            gram * (root[..., None] * root[..., None, :]) + torch.eye(system.users)
+        )
         error = inverse.diagonal(dim1=-2, dim2=-1).real.clamp(SMALL, 1)
         utility = _utility(system, -weight * error.log(), power, known.circuit_w[..., 0])
         slope = (weight - (squared(inverse) * (weight / error)[..., None]).sum(-2)).clamp(min=SMALL)
@@ -291,7 +295,11 @@ def _improved(
 
 
 def choose(
-    link: Downlink, user: Tensor, sweeps: int, generator: torch.Generator, bias: Tensor | None = None
+    link: Downlink,
+    user: Tensor,
+    sweeps: int,
+    generator: torch.Generator,
+    bias: Tensor | None = None,
 ) -> Estimate:
     """Users and powers for `link`'s rows, from `user`. `bias` (S, U, 1, 1) favours some users."""
     system = link.system

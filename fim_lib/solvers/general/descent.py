@@ -153,4 +153,6 @@ def descend(measure: Measure, state: Descent, count: int) -> Descent:
         radius = choose(taken, (2 * radius).clamp(max=1), radius.minimum(longest) / 2.5)
         here = mapped(partial(choose, taken), trial, here)
     penalty = (GROWTH * state.penalty).clamp(max=MOST_PENALTY)
-    return Descent(here.x, here.merit, here.value_weight, here.multiplier, penalty, radius, steps, changes)
+    return Descent(
+        here.x, here.merit, here.value_weight, here.multiplier, penalty, radius, steps, changes
+    )

@@ -58,7 +58,10 @@ class Problem:
         link = Downlink(system, channels, self.best)
         self.known = {}
         if not system.morphing_range_wavelengths:
-            self.known = {"direct": link.direct, "bs_ris": link.bs_ris.expand(len(self.index), 1, -1, -1, -1)}
+            self.known = {
+                "direct": link.direct,
+                "bs_ris": link.bs_ris.expand(len(self.index), 1, -1, -1, -1),
+            }
 
         # The variables keep most built-in constraints, unless the model has changed them.
         unkept = {"sic", "min_rate"} | (set() if self.variables.keeps_budget else {"power"})

@@ -22,11 +22,11 @@ from fim_lib.solvers.selection import joined, leaders, pick, picked, repeated, s
 SMALL_ARRAY = 32  # With more slots times antennas, the local optima are nearly equal.
 SETTLED = 1e-4  # A change of the log utility that is not worth another round.
 STRICT = 50.0  # The first penalty in a search that must stay near the feasible set.
-STEPS=4
-OSTEPS=8
-RACERS=12
-EXCH=2
-SCREENED=32
+STEPS = 4
+OSTEPS = 8
+RACERS = 12
+EXCH = 2
+SCREENED = 32
 
 
 class Plan(NamedTuple):
@@ -113,7 +113,13 @@ def rivals(
     redrawn = starts.screen(system, channels, redrawn, count, holds, generator)
 
     def with_winners_own(other: Allocation) -> Allocation:
-        return system.allocation(*other[:4], **{name: getattr(repeated(winner, other.beam.shape[1]), name) for name in system.variables()})
+        return system.allocation(
+            *other[:4],
+            **{
+                name: getattr(repeated(winner, other.beam.shape[1]), name)
+                for name in system.variables()
+            },
+        )
 
     found = [winner, with_winners_own(swapped), with_winners_own(redrawn)]
     if not problem.variables.built_in:

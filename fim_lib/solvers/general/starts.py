@@ -149,7 +149,9 @@ def with_own_beams(link: Downlink, generator: torch.Generator) -> Allocation:
         if not variable.beam:
             continue
         shape = getattr(at, name).shape[1:]
-        direction = torch.randn(shape, generator=generator, dtype=torch.cdouble).expand(draws, *shape)
+        direction = torch.randn(shape, generator=generator, dtype=torch.cdouble).expand(
+            draws, *shape
+        )
         if variable.dims == ("subcarrier", "antenna"):
             towards = (beams.matched(rows) * (at.assigned.mT[..., None] + FAINTEST)).sum(3)
             away = beams.sparing(direction[..., None, :], rows, 1e6 * at.assigned.mT)[..., 0, :]

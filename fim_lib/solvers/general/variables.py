@@ -68,7 +68,9 @@ class Variables:
             connected = (2, system.groups, size, size, 2)
             self.shapes["scattering"] = connected if size > 1 else (3, system.groups)
         height = Variable(("antenna",), 0, system.morphing_range_wavelengths)
-        for name, variable in (({"height": height} if height.high else {}) | system.variables()).items():
+        for name, variable in (
+            ({"height": height} if height.high else {}) | system.variables()
+        ).items():
             shape = tuple(system.sizes[dim] for dim in variable.dims)
             if variable.beam:
                 groups = system.subcarriers if variable.dims[-2:-1] == ("subcarrier",) else 1
