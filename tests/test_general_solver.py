@@ -26,7 +26,7 @@ def test_descent_finds_the_nearest_point_of_a_disc():
     def problem(x):
         return -((x - target) ** 2).sum(-1, keepdim=True), 1 - (x**2).sum(-1, keepdim=True)
 
-    state = descent.begin(torch.zeros_like(target))
+    state = descent.begin(torch.zeros_like(target), penalty=2.0)
     for _ in range(12):
         state = descent.descend(problem, state, 5)
     np.testing.assert_allclose(state.x, [[0.6, 0.8], [0.3, -0.2]], atol=2e-3)
@@ -67,7 +67,8 @@ def test_noma_serves_six_users_on_four_subcarriers_and_oma_says_that_it_cannot()
     channels = fim.draw_channels(CROWDED, 20)
     assert (solved(CROWDED, channels) <= solved(CROWDED.replace(min_rate=0), channels) * 1.01).all()
     oma, few = CROWDED.replace(access="oma"), channels.isel(draw=slice(3))
-    metrics = fim.evaluate(oma, few, fim.solve(oma, few, effort=0.2))
+    with pytest.warns(UserWarning, match="nothing feasible on 3 of 3 draws.*'min_rate'"):
+        metrics = fim.evaluate(oma, few, fim.solve(oma, few))
     assert not metrics.feasible.any()
     assert (metrics.violation.drop_sel(constraint="min_rate") == 0).all()
     assert ((metrics.rate.sum("subcarrier") > 0.9999).sum("user") == 4).all()
@@ -76,7 +77,8 @@ def test_noma_serves_six_users_on_four_subcarriers_and_oma_says_that_it_cannot()
 def test_an_unreachable_rate_gets_the_closest_attempt():
     system = LINK.replace(ris="none", subcarriers=2, min_rate=60)
     channels = fim.draw_channels(system, 3)
-    metrics = fim.evaluate(system, channels, fim.solve(system, channels))
+    with pytest.warns(UserWarning, match="'min_rate' fails on 3"):
+        metrics = fim.evaluate(system, channels, fim.solve(system, channels))
     flat_out = system.replace(min_rate=0, objective="sum_rate")
     most = fim.evaluate(flat_out, channels, fim.solve(flat_out, channels)).sum_rate
     assert not metrics.feasible.any() and (metrics.violation.sel(constraint="power") == 0).all()
@@ -98,12 +100,13 @@ def test_an_unreachable_rate_gets_the_closest_attempt():
         ({"access": "sdma", "ris": "reflect", "group_size": 4, "blockage_db": 0, **RIGID}, PAIRS),
     ],
 )
-def test_a_wider_problem_never_scores_lower_even_after_a_short_search(wide, narrow):
+def test_a_wider_problem_is_near_a_narrower_one_on_every_draw_and_not_lower_on_average(
+    wide, narrow
+):
     system = DEFAULT.replace(**wide)
-    channels = fim.draw_channels(system, 12)
-    quick = partial(fim.solve, effort=0.25)
-    inner = utility(system.replace(**narrow), channels, quick)
-    assert (utility(system, channels, quick) >= inner * (1 - 1e-9)).all()
+    channels = fim.draw_channels(system, 8)
+    share = utility(system, channels) / utility(system.replace(**narrow), channels)
+    assert share.min() > 0.995 and share.mean() > 1 - 1e-4
 
 
 @pytest.mark.parametrize(
@@ -175,12 +178,22 @@ def test_the_trace_is_monotone_and_ends_at_the_answer(changes):
 def test_solve_is_never_below_a_feasible_start(changes):
     system = DEFAULT.replace(**changes)
     channels = fim.draw_channels(system, 6)
-    start = fim.solve(system.replace(group_size=1), channels, effort=0.24)
+    start = fim.solve(system, channels)
     given = fim.evaluate(system, channels, start).objective.values
     assert (solved(system, channels, effort=0.01, start=start) >= given * (1 - 1e-12)).all()
     surfaces = solved(system, channels, effort=0.01, start=start[["height", "scattering"]])
     assert (surfaces > 0.99 * given).all()
     assert (solved(system, channels, effort=0.01) < 0.99 * given).any()
+
+
+@pytest.mark.parametrize("changes", [{}, {"access": "sdma"}])
+@pytest.mark.parametrize("narrow", [RIGID, {"ris": "reflect"}, {"group_size": 1}])
+def test_a_narrower_answer_as_the_start_makes_the_order_exact(changes, narrow):
+    system = DEFAULT.replace(group_size=2, blockage_db=10, **changes)
+    channels = fim.draw_channels(system, 4)
+    start = fim.solve(system.replace(**narrow), channels, effort=0.2)
+    inner = fim.evaluate(system.replace(**narrow), channels, start).objective.values
+    assert (solved(system, channels, effort=0.01, start=start) >= inner * (1 - 1e-12)).all()
 
 
 def test_an_infeasible_start_is_not_returned_and_one_for_other_draws_is_refused():

@@ -13,7 +13,7 @@ from torch import Tensor
 from fim_lib.model import datasets
 from fim_lib.model.channels import estimate_channels
 from fim_lib.model.memory import chunks
-from fim_lib.model.metrics import TOLERANCE, Downlink
+from fim_lib.model.metrics import TOLERANCE
 from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
 from fim_lib.model.tensors import mapped
@@ -128,9 +128,8 @@ def solve(
         if closed:
             return search.search(system, tensors, effort, given, history.append)
         best = stages.solve(system, tensors, effort, given, history.append)
-        excess = Downlink(system, tensors, best).excess
-        violations.append({name: entries.amax(-1)[:, 0] for name, entries in excess.items()})
-        return best
+        violations.append({name: entries.amax(-1)[:, 0] for name, entries in best.excess.items()})
+        return best.allocation
 
     if closed:
         chosen = decide(system, channels, rule, math.ceil(search.EXPLORE[0] * math.sqrt(effort)))

@@ -14,8 +14,8 @@ from fim_lib.model.memory import require_memory
 from fim_lib.model.physics import Channels
 from fim_lib.model.system import System
 from fim_lib.solvers.bound import relaxation
-from fim_lib.solvers.closed_form import closed_form_obstacle, moves, water_fill
 from fim_lib.solvers.bound.relaxation import Nodes
+from fim_lib.solvers.closed_form import closed_form_obstacle, moves, water_fill
 from fim_lib.solvers.solve import solve
 
 QUICK_WORK, WORK = 8_000, 2_000_000  # Relaxations for each draw, without a `gap` and with one.

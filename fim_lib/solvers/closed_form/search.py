@@ -2,23 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fim_lib.model.metrics import score
 from fim_lib.model.physics import Allocation, Channels, channel_rows
 from fim_lib.model.system import System
-from fim_lib.model.tensors import squared
+from fim_lib.model.tensors import mapped, squared
 from fim_lib.solvers.closed_form import moves
 from fim_lib.solvers.closed_form.formula import closed_form, water_fill
 from fim_lib.solvers.selection import TIE, choose, distinct_leaders, leaders, pick, picked, seeded
 
 # How many starts take each iteration: first from random surfaces, then from changes to the best one.
-EXPLORE = (46, 46, 24, 14, 8, 4, 2)
-EXCHANGE = (9, 7, 4, 2, 1, 1)
+EXPLORE = (46, 46, 32, 24, 14, 8, 4, 2)
+EXCHANGE = (12, 9, 5, 3, 2, 1)
+REDRAWN = 0.3  # The share of Φ's groups that an exchange draws afresh.
 POLISH_POINTS_PER_WAVELENGTH = 16
 POLISH_TOLERANCE = 1e-5
 
@@ -44,14 +46,17 @@ def scaled(sizes: Sequence[int], effort: float, breadth: float = 1.0) -> list[in
 def plans(system: System, effort: float) -> tuple[list[int], list[int]]:
     """EXPLORE and EXCHANGE for this system.
 
-    With no energy split or no morphing there are fewer local optima, and with more elements they
-    lie further apart. In a very large system they are nearly equal, and a start is dear.
+    Local optima are fewer with no energy split, and then fewer still with no morphing. With more
+    elements or wires they lie further apart. In a very large system they are nearly equal.
     """
-    breadth = 1.0 if system.ris in ("star", "split") else 0.6
+    breadth = 1.0 if system.ris in ("star", "split") else 0.5
     if system.has_ris:
         room = 2**16 / math.prod(system.sizes.values())
-        effort *= max(1.0, min(system.ris_elements / 5, 3.0, room))
-        breadth *= min(1.0, math.sqrt(room)) * (1.0 if system.morphing_range_wavelengths else 0.6)
+        spread = system.ris_elements / 5 * (1 if system.group_size == 1 else 3)
+        effort *= max(1.0, min(spread, 3.0, room))
+        breadth *= min(1.0, math.sqrt(room))
+    if not system.morphing_range_wavelengths:
+        breadth *= 0.8 if system.splits_energy else 0.5
     return scaled(EXPLORE, effort, breadth), scaled(EXCHANGE, effort, math.sqrt(breadth))
 
 
@@ -153,7 +158,7 @@ def exchanges(
         return point
     gradient = moves.surface_gradient(system, channels, links, point.user, point.weight)
     moved = moves.move_surface(system, point.scattering, gradient)
-    redrawn = torch.rand(starts, 1, system.groups, 1, 1, generator=generator) < 0.2
+    redrawn = torch.rand(starts, 1, system.groups, 1, 1, generator=generator) < REDRAWN
     redrawn[0] = False
     fresh = moves.random_scattering(system, starts, generator)
     return point._replace(scattering=torch.where(redrawn, fresh, moved))
@@ -162,7 +167,7 @@ def exchanges(
 def polish(system: System, channels: Channels, best: Point) -> Point:
     """Move single antennas, with users and powers chosen afresh, until no such move gains."""
     size = moves.grid_size(system, POLISH_POINTS_PER_WAVELENGTH)
-    heights = torch.linspace(0, system.morphing_range_wavelengths, size, dtype=torch.float64)
+    heights = moves.height_grid(system, size)
     now, there = (
         squared(channel_rows(system, channels, height, best.scattering))
         for height in (best.height, heights[:, None])
@@ -221,4 +226,9 @@ def search(
     for value in accumulate((at.value[:, 0] for at in [*path, best]), torch.maximum):
         record(value)
     rows = channel_rows(system, channels, best.height, best.scattering)
-    return closed_form(system, rows, best.height, best.scattering)
+    found = closed_form(system, rows, best.height, best.scattering)
+    if given is None:
+        return found
+    # A start that uses `evaluate`'s tolerance can be a little above the closed form.
+    wins = score(system, channels, given).feasible_utility > best.value
+    return mapped(partial(choose, wins), given, found)

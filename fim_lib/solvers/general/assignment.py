@@ -17,7 +17,7 @@ from fim_lib.model.system import System
 from fim_lib.model.tensors import mapped, product, squared
 from fim_lib.solvers.closed_form import water_fill
 from fim_lib.solvers.general.beams import budgeted, by_slot, nulls, whitened
-from fim_lib.solvers.selection import distinct_leaders, picked, seeded
+from fim_lib.solvers.selection import seeded
 
 AT_TARGET = ("transmit_power", "max_min_rate")  # Under these, no user exceeds its target rate.
 MOVES = 32  # The changes that one pass compares.
@@ -27,7 +27,8 @@ OVERLOAD = (
 )
 UNSERVED = 100  # The log utility lost for a user who is owed a rate and has no slot.
 PASSES = 0.2  # In one sweep of the search, for each slot and √U.
-BALANCING = 20  # Iterations of `_balanced`, after which the descent does better.
+LONG_SEARCH = 8  # The sweeps of a search that is not followed by another.
+WMMSE_ITERATIONS = 12  # Times √U; after these, the descent does better.
 
 
 class Estimate(NamedTuple):
@@ -122,6 +123,11 @@ def _owed(
     return owed.clamp(0, 40), ((held == 0) & (target > 0)).sum(2)
 
 
+def _water_level(system: System, efficiency: Tensor) -> Tensor:
+    """Dinkelbach's level in W, up to which power raises this EE."""
+    return system.amplifier_efficiency / (math.log(2) * efficiency + SMALL)
+
+
 def _with_spare_power(
     system: System, floor: Tensor, weight: Tensor, load: Tensor, level: Tensor
 ) -> Tensor:
@@ -154,7 +160,7 @@ def estimate(system: System, known: Gains, user: Tensor) -> Estimate:
     weights = _per_user(system, system.user_weights or 1.0).to(gain)
     weight = weights[user] if system.user_weights else used.to(gain)
     guess = known.utility.clamp(min=SMALL)[..., None, None, None]
-    level = system.amplifier_efficiency / (math.log(2) * guess)
+    level = _water_level(system, guess)
     superposed = user.shape[3] > 1 and not nulls(system)
 
     # 1. The free links, which take any spare power: all, or under NOMA one on each subcarrier.
@@ -213,28 +219,38 @@ def estimate(system: System, known: Gains, user: Tensor) -> Estimate:
     return Estimate(user, sinr, power, utility, value)
 
 
-def _balanced(system: System, rows: Tensor, known: Gains, user: Tensor, bias: Tensor) -> Estimate:
-    """SDMA with a slot for everyone, where powers that fall to zero do the choosing.
+def _wmmse(system: System, rows: Tensor, known: Gains, user: Tensor, scale: Tensor) -> Estimate:
+    """WMMSE (Shi et al., 2011) with a slot for everyone, where powers that vanish do the choosing.
 
-    The powers q are those of the dual uplink with MMSE filters, whose errors are the diagonal of
-    A = (I + √Q H Hᴴ √Q)⁻¹. Each q_k follows the rate's slope in log q_k, w_k − Σ_u w_u|A_uk|²/A_uu.
+    Beam u is √scale_u times an MMSE filter, at first the matched one. Only the Gram matrix is used.
     """
-    weight = _per_user(system, system.user_weights or 1.0)[user]
-    gram = rows @ rows.mH
-    utility = known.utility
-    slope = weight * bias
-    for _ in range(BALANCING):
-        level = system.amplifier_efficiency / (math.log(2) * utility[..., None, None] + SMALL)
-        full = system.max_power_w / (budgeted(system, slope) + SMALL)
-        power = slope * (full if system.objective == "sum_rate" else full.minimum(level))
-        root = power.sqrt()
-        inverse, _ = torch.linalg.inv_ex(
-            gram * (root[..., None] * root[..., None, :]) + torch.eye(system.users)
-        )
-        error = inverse.diagonal(dim1=-2, dim2=-1).real.clamp(SMALL, 1)
-        utility = _utility(system, -weight * error.log(), power, known.circuit_w[..., 0])
-        slope = (weight - (squared(inverse) * (weight / error)[..., None]).sum(-2)).clamp(min=SMALL)
-    return Estimate(user, 1 / error - 1, power, utility, (utility + SMALL).log())
+    gram = rows.cfloat() @ rows.cfloat().mH
+    weight = _per_user(system, system.user_weights or 1.0).float()[user]
+    utility = known.utility.float()
+    slope = weight  # What each link adds to the rate's slope in the log of all the power.
+    for iteration in range(round(WMMSE_ITERATIONS * math.sqrt(system.users))):
+        level = system.max_power_w / (budgeted(system, slope) + SMALL)
+        if system.objective == "energy_efficiency":
+            level = level.minimum(_water_level(system, utility)[..., None, None])
+        uplink = level * slope
+        matrix = torch.eye(system.users) + (iteration > 0) * uplink[..., None] * gram
+        filters, _ = torch.linalg.inv_ex(matrix)
+        heard = gram @ filters
+        power = scale * (filters.conj() * heard).real.sum(-2).abs()
+        scale = scale * uplink.sum(-1, keepdim=True) / (power.sum(-1, keepdim=True) + SMALL)
+        received = squared(heard) * scale[..., None, :]
+        own = received.diagonal(dim1=-2, dim2=-1)
+        sinr = own / (1 + (received * (1 - torch.eye(system.users))).sum(-1))
+        slope = (weight * sinr / (1 + received.sum(-1))).nan_to_num(0, 0, 0).clamp(min=SMALL)
+        scale = weight * (1 + sinr) * slope
+        utility = _utility(system, weight * sinr.log1p(), uplink, known.circuit_w[..., 0].float())
+    return Estimate(
+        user,
+        sinr.double(),
+        uplink.double(),
+        utility,
+        (utility + SMALL).log().nan_to_num(-1 / SMALL),
+    )
 
 
 def bytes_per_start(system: System) -> int:
@@ -279,12 +295,12 @@ def neighbours(system: System, user: Tensor, count: int, generator: torch.Genera
 
 
 def _improved(
-    system: System, known: Gains, user: Tensor, passes: int, generator: torch.Generator
+    system: System, known: Gains, user: Tensor, sweeps: int, generator: torch.Generator
 ) -> Estimate:
     """Take the best of MOVES random changes, again and again, in single precision for speed."""
     quick = mapped(lambda part: part.to(torch.cfloat if part.is_complex() else torch.float), known)
     handicap = 1e-5 * torch.arange(MOVES)  # Rounding must not decide a tie.
-    for _ in range(passes):
+    for _ in range(math.ceil(sweeps * PASSES * user[0, 0].numel() * math.sqrt(system.users))):
         tried = estimate(system, quick, neighbours(system, user, MOVES, generator))
         best = (tried.value - handicap).argmax(-1, keepdim=True)
         user = tried.user.take_along_dim(best[:, :, None, None], -1)[..., 0]
@@ -295,22 +311,17 @@ def _improved(
 
 
 def choose(
-    link: Downlink,
-    user: Tensor,
-    sweeps: int,
-    generator: torch.Generator,
-    bias: Tensor | None = None,
+    link: Downlink, bias: Tensor, user: Tensor, sweeps: int, generator: torch.Generator
 ) -> Estimate:
-    """Users and powers for `link`'s rows, from `user`. `bias` (S, U, 1, 1) favours some users."""
+    """Users and powers for `link`'s rows, times `bias`, searching from `user`."""
     system = link.system
-    rows = whitened(link)
-    bias = torch.ones(system.users, 1, 1) if bias is None else bias
+    rows = whitened(link) * bias
     height = link.allocation.height
     if has_slots_for_all(system) and not system.min_rate and system.objective not in AT_TARGET:
-        favour = by_slot(bias.expand(*rows.shape[:-1], 1), user)[..., 0] ** 4
-        return _balanced(system, by_slot(rows, user), gains(system, rows, height), user, favour)
-    passes = math.ceil(sweeps * PASSES * user[0, 0].numel() * math.sqrt(system.users))
-    return _improved(system, gains(system, rows * bias, height), user, passes, generator)
+        favour = (torch.randn(user.shape[1:], generator=generator)).exp()
+        favour[0] = 1
+        return _wmmse(system, by_slot(rows, user), gains(system, rows, height), user, favour)
+    return _improved(system, gains(system, rows, height), user, sweeps, generator)
 
 
 def best_for(link: Downlink) -> Estimate:
@@ -318,19 +329,5 @@ def best_for(link: Downlink) -> Estimate:
     system = link.system
     generator = seeded()
     user = first_assignments(system, 1, generator).expand(len(link.rows), -1, -1, -1)
-    passes = math.ceil(8 * PASSES * user[0, 0].numel() * math.sqrt(system.users))
     known = gains(system, whitened(link), link.allocation.height)
-    return _improved(system, known, user, passes, generator)
-
-
-def runners_up(link: Downlink, user: Tensor, count: int, generator: torch.Generator) -> Estimate:
-    """The `count` most promising assignments next to the single start `user`, as starts."""
-    system = link.system
-    known = gains(system, whitened(link), link.allocation.height)
-    own = estimate(system, known, user[..., None])
-    near = neighbours(system, user, 8 * MOVES, generator)
-    tried = estimate(system, known._replace(utility=own.utility[..., 0]), near)
-    tried = mapped(lambda part: part[:, 0].movedim(-1, 1), tried)
-    tried.value[:, 0] = 1 / SMALL  # This is `user` itself, so its copies come last.
-    users = tried.user.sort().values.flatten(2)
-    return picked(tried, distinct_leaders(tried.value, users, users[..., :0], count + 1)[:, 1:])
+    return _improved(system, known, user, LONG_SEARCH, generator)

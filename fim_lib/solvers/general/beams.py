@@ -113,6 +113,21 @@ def dual_power(gain: Tensor, power: Tensor) -> Tensor:
     return torch.linalg.solve_ex(matrix, power[..., None])[0][..., 0].clamp(min=0)
 
 
+def least_uplink(rows: Tensor, sinr: Tensor) -> Tensor:
+    """The least powers of an MMSE uplink that reach `sinr` (Schubert and Boche, 2004).
+
+    From zero-forcing, the filters and exact power control alternate.
+    """
+    uplink = 1e7 * sinr / (squared(rows).sum(-1) + TINY)
+    for _ in range(10):
+        gain = coupling(rows, unit(mmse(rows, uplink))).mT
+        own = gain.diagonal(dim1=-2, dim2=-1) + TINY
+        matrix = torch.diag_embed(own * (1 + sinr)) - sinr[..., None] * gain
+        exact, _ = torch.linalg.solve_ex(matrix, sinr)
+        uplink = torch.where((exact >= 0).all(-1, keepdim=True), exact, uplink)
+    return uplink
+
+
 def scaled(system: System, rows: Tensor, direction: Tensor, power: Tensor) -> Tensor:
     """Beams in unit directions. Under SDMA, `power` is that of the dual uplink."""
     if nulls(system):

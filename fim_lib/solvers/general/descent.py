@@ -10,10 +10,10 @@ from torch import Tensor
 from fim_lib.model.tensors import mapped
 from fim_lib.solvers.selection import choose
 
-PENALTY = 2.0  # On violations, at first. A low one lets a start cross to a better region.
 GROWTH = 1.3  # The penalty's factor after each round.
-MOST_PENALTY = 300.0
-MARGIN = 2e-3  # Over the penalty: aiming this far inside the constraints makes iterates feasible.
+MOST_PENALTY = 1e4
+MARGIN = 2e-3  # The descent aims this over the penalty inside each constraint, to end feasible,
+LEAST_MARGIN = 1e-6  # and this much further.
 LEAST_RADIUS = 0.1  # When a round begins, since new multipliers may have moved the optimum.
 MEMORY = 30  # The steps from which L-BFGS estimates the curvature.
 SCALE = 2.0  # The inverse Hessian before any step, as a multiple of I.
@@ -28,6 +28,7 @@ class Descent(NamedTuple):
 
     x: Tensor  # (..., X)
     merit: Tensor  # (...,), the augmented Lagrangian, which estimates the value to come
+    gradient: Tensor  # (..., X), of the merit
     value_weight: Tensor  # (..., V), the logarithms of the values' multipliers
     multiplier: Tensor  # (..., C), of the slacks
     penalty: Tensor  # (..., 1), on violations
@@ -36,27 +37,14 @@ class Descent(NamedTuple):
     changes: Tensor  # (..., J, X), how far the gradient fell in each
 
 
-class Trial(NamedTuple):
-    """What one evaluation finds."""
-
-    x: Tensor
-    merit: Tensor
-    gradient: Tensor
-    value_weight: Tensor
-    multiplier: Tensor
-
-
 def begin(
-    x: Tensor,
-    value_weight: Tensor | float = 0.0,
-    multiplier: Tensor | float = 0.0,
-    penalty: float = PENALTY,
+    x: Tensor, penalty: float, value_weight: Tensor | float = 0.0, multiplier: Tensor | float = 0.0
 ) -> Descent:
     """The state before the first step."""
     zero = torch.zeros_like(x[..., :1])
-    none = x[..., None, :][..., :0, :]
-    prices = zero + value_weight, zero + multiplier, zero + penalty
-    return Descent(x, zero[..., 0], *prices, zero + 1, none, none)
+    prices = (zero + value_weight, zero + multiplier, zero + penalty)
+    no_steps = x[..., None, :][..., :0, :]
+    return Descent(x, zero[..., 0], 0 * x, *prices, zero + 1, no_steps, no_steps)
 
 
 def lagrangian(values: Tensor, slack: Tensor, state: Descent) -> tuple[Tensor, Tensor, Tensor]:
@@ -69,7 +57,7 @@ def lagrangian(values: Tensor, slack: Tensor, state: Descent) -> tuple[Tensor, T
         tilted = weight.expand_as(values).log_softmax(-1) - penalty * values
         value = -tilted.logsumexp(-1, keepdim=True) / penalty
         weight = tilted.log_softmax(-1).clamp(min=-8)  # A weight of zero could never return.
-    multiplier = (state.multiplier + MARGIN - penalty * slack).clamp(min=0)
+    multiplier = (state.multiplier + MARGIN - penalty * (slack - LEAST_MARGIN)).clamp(min=0)
     cost = (multiplier.square() - state.multiplier.square()).sum(-1, keepdim=True) / (2 * penalty)
     return (value - cost)[..., 0].nan_to_num(-1e300), weight, multiplier
 
@@ -128,12 +116,16 @@ def descend(measure: Measure, state: Descent, count: int) -> Descent:
     """
 
     @torch.enable_grad()
-    def evaluate(x: Tensor) -> Trial:
+    def evaluate(x: Tensor) -> Descent:
         x = x.detach().requires_grad_()
         merit, *multipliers = lagrangian(*measure(x), state)
-        return mapped(Tensor.detach, Trial(x, merit, gradient_of(merit, x), *multipliers))
+        return mapped(
+            Tensor.detach, Descent(x, merit, gradient_of(merit, x), *multipliers, *state[5:])
+        )
 
-    here = evaluate(state.x)
+    # With one value and no constraint, the last round's gradient still holds.
+    unpriced = state.value_weight.shape[-1] == 1 and not state.multiplier.shape[-1]
+    here = state if unpriced and state.steps.shape[-2] else evaluate(state.x)
     radius = state.radius.clamp(min=LEAST_RADIUS)
     steps = state.steps
     changes = state.changes
@@ -151,8 +143,6 @@ def descend(measure: Measure, state: Descent, count: int) -> Descent:
 
         taken = trial.merit > here.merit
         radius = choose(taken, (2 * radius).clamp(max=1), radius.minimum(longest) / 2.5)
-        here = mapped(partial(choose, taken), trial, here)
+        here = Descent(*map(partial(choose, taken), trial[:5], here[:5]), *state[5:])
     penalty = (GROWTH * state.penalty).clamp(max=MOST_PENALTY)
-    return Descent(
-        here.x, here.merit, here.value_weight, here.multiplier, penalty, radius, steps, changes
-    )
+    return here._replace(penalty=penalty, radius=radius, steps=steps, changes=changes)

@@ -17,8 +17,8 @@ from fim_lib.model.system import System
 from fim_lib.model.tensors import mapped, squared
 from fim_lib.solvers.general import beams
 from fim_lib.solvers.general.beams import TINY
-from fim_lib.solvers.general.variables import Variables, silenced
-from fim_lib.solvers.selection import seeded
+from fim_lib.solvers.general.variables import Variables, silenced, with_beams
+from fim_lib.solvers.selection import repeated, seeded
 
 Record = Callable[[Tensor], None]  # Is told the best feasible utility so far, (D,).
 
@@ -45,42 +45,73 @@ def scenarios(system: System, estimate: Channels) -> Channels:
 class Problem:
     """The draws that are being solved. `only` gives a view of some, which shares `best`."""
 
-    def __init__(
-        self, system: System, channels: Channels, starts: Allocation, record: Record
-    ) -> None:
+    def __init__(self, system: System, channels: Channels, record: Record) -> None:
         self.system = system
         self.channels = channels
         self.record = record
         self.variables = Variables(system)
-        self.index = torch.arange(len(starts.height))
-        self.best = mapped(lambda part: part[:, :1].clone(), starts)
+        self.index = torch.arange(len(channels.ris_user))
         self.ranks = torch.full(self.index.shape, -math.inf, dtype=torch.float64)
-        link = Downlink(system, channels, self.best)
-        self.known = {}
+        self.known: dict[str, Tensor] = {}
+
+        # One arbitrary allocation shows what the model's constraints are like.
+        user = torch.arange(system.users_per_subcarrier).expand(
+            len(self.index), 1, system.subcarriers, -1
+        )
+        x = torch.randn(self.variables.count, generator=seeded(), dtype=torch.float64)
+        link = self.link(user, x.expand(len(self.index), 1, -1))
+        self.best = mapped(torch.clone, link.allocation)
         if not system.morphing_range_wavelengths:
-            self.known = {
-                "direct": link.direct,
-                "bs_ris": link.bs_ris.expand(len(self.index), 1, -1, -1, -1),
-            }
+            self.known = {"direct": link.direct} | (
+                {"bs_ris": link.bs_ris} if system.has_ris else {}
+            )
+
+        self.worth = self._worth(link)
 
         # The variables keep most built-in constraints, unless the model has changed them.
         unkept = {"sic", "min_rate"} | (set() if self.variables.keeps_budget else {"power"})
-        self.kept = {
+        kept = {
             name
             for name, excess in System.constraints(system, link).items()
             if name not in unkept and name in link.excess and torch.equal(excess, link.excess[name])
         }
-        self.priced = [name for name in link.excess if name not in self.kept]
+        self.priced = [name for name in link.excess if name not in kept]
+        self.watched = [] if self.variables.built_in else sorted(kept)
         # An entry that is 1 in silence is a demand, 1 − delivered/needed, and so is (3b).
-        silent = Downlink(system, channels, silenced(system, self.best)).excess
+        silent = with_beams(link, silenced(system, self.best)).excess
         is_demand = [(silent[n] == 1).flatten(0, -2).all(0) | (n == "sic") for n in self.priced]
-        self.is_demand = torch.cat([torch.tensor([False]), *is_demand])
+        self.is_demand = torch.cat([*is_demand, torch.zeros(len(self.watched), dtype=torch.bool)])
+
+    def _worth(self, link: Downlink) -> Tensor:
+        """(D, 1, U, 1, 1): 1, or nearly 0 for a receiver, such as an eavesdropper, who is no use.
+
+        That is one who earns nothing when served alone, on beams that spare all the others.
+        """
+        system = self.system
+        if self.variables.built_in:
+            return torch.ones(len(self.index), 1, system.users, 1, 1)
+        silent = with_beams(link, silenced(system, link.allocation))
+        rows = beams.whitened(silent).transpose(2, 3)
+        power = torch.full(rows.shape[:-1], system.total_budget_w / system.subcarriers).double()
+        beam = (beams.unit(beams.mmse(rows, power)) * power.sqrt()[..., None]).transpose(2, 3)
+        alone = (
+            torch.eye(system.users)
+            .double()[..., None]
+            .expand(len(beam), -1, -1, system.subcarriers)
+        )
+        each = repeated(silent.allocation._replace(beam=beam), system.users)._replace(
+            assigned=alone
+        )
+        utility = self.at(each).utilities.amin(-1)
+        useless = utility < 1e-9 * utility.amax(1, keepdim=True)
+        return torch.where(useless, 1e-3, 1.0)[:, None, :, None, None]
 
     def only(self, draws: Tensor) -> Self:
         """The problem of those draws where `draws` is true."""
         some = copy(self)
         some.index = self.index[draws]
         some.channels = self.channels.map(lambda values: values[draws].contiguous())
+        some.worth = self.worth[draws]
         some.known = {name: values[draws] for name, values in self.known.items()}
         return some
 
@@ -96,11 +127,11 @@ class Problem:
         """
         values = self.system.subcarriers * link.utilities.clamp(TINY, 1 / TINY).log()
         batch = values.shape[:-1]
-        worst_kept = values.new_zeros(*batch, 1)
-        for name in [] if self.variables.built_in else self.kept:
-            worst_kept = worst_kept.maximum(link.excess[name].detach().amax(-1, keepdim=True))
-        entries = [link.excess[name].expand(*batch, -1) for name in self.priced]
-        excess = torch.cat([worst_kept.where(worst_kept > ROUNDING, -1), *entries], dim=-1)
+        entries = [values[..., :0], *(link.excess[name].expand(*batch, -1) for name in self.priced)]
+        for name in self.watched:
+            worst = link.excess[name].detach().amax(-1, keepdim=True).expand(*batch, 1)
+            entries.append(worst.where(worst > ROUNDING, -1))
+        excess = torch.cat(entries, dim=-1)
         unmet = torch.where(self.is_demand, excess.clamp(max=1), 0)
         return values, (1 + 1e-12 - unmet).log() - (excess - unmet).asinh()
 
@@ -125,9 +156,9 @@ class Problem:
     def offer(self, allocation: Allocation, values: Tensor, slack: Tensor) -> None:
         """Keep any allocation that beats the best: a feasible one, or else the nearest to that."""
         shortfall = -slack.clamp(max=0).expm1().sum(-1)
-        feasible = slack.amin(-1) >= -ROUNDING
+        feasible = (slack >= -ROUNDING).all(-1)
         rank = torch.where(feasible, values.amin(-1), INFEASIBLE * (1 + shortfall))
-        rank, start = rank.nan_to_num(-math.inf).max(1)
+        rank, start = rank.where(~(rank + values.sum(-1)).isnan(), -math.inf).max(1)
         (wins,) = (rank > self.rank).nonzero(as_tuple=True)
         draws = self.index[wins]
         start = start[wins]
@@ -136,9 +167,18 @@ class Problem:
             kept[draws, 0] = part[wins, start]
         self.record((self.ranks / self.system.subcarriers).exp())
 
+    def _known(self, starts: int) -> dict[str, Tensor]:
+        return {name: one.expand(-1, starts, -1, -1, -1) for name, one in self.known.items()}
+
+    def at(self, allocation: Allocation) -> Downlink:
+        """The model at these starts."""
+        known = self._known(allocation.height.shape[1])
+        return Downlink(self.system, self.channels, allocation, **known)
+
     def link(self, user: Tensor, x: Tensor) -> Downlink:
         """The model at the numbers x (D, S, X)."""
-        return self.variables.decode(self.channels, user, self.variables.split(x), **self.known)
+        blocks = self.variables.split(x)
+        return self.variables.decode(self.channels, user, blocks, **self._known(x.shape[1]))
 
     def measure(self, user: Tensor, x: Tensor, ambition: float = 1.0) -> tuple[Tensor, Tensor]:
         """The values, times `ambition`, and the slacks at x, which is offered as well."""

@@ -4,12 +4,13 @@ Heuristics propose them, on the model's own rows and noise, and only the model r
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fim_lib.model.metrics import Downlink
-from fim_lib.model.physics import Allocation, Channels
+from fim_lib.model.physics import Allocation
 from fim_lib.model.system import System
 from fim_lib.model.tensors import mapped, squared
 from fim_lib.solvers.closed_form import moves
@@ -17,11 +18,11 @@ from fim_lib.solvers.general import assignment, beams, descent
 from fim_lib.solvers.general.assignment import Estimate
 from fim_lib.solvers.general.beams import TINY, nulls, unit
 from fim_lib.solvers.general.problem import Problem
-from fim_lib.solvers.general.variables import silenced
-from fim_lib.solvers.selection import distinct_leaders, leaders, pick, picked, repeated
+from fim_lib.solvers.general.variables import silenced, with_beams
+from fim_lib.solvers.selection import distinct_leaders, joined, leaders, pick, picked
 
 ITERATIONS = 4  # Of the screen.
-BIAS = 0.4  # The spread of the log amplitudes by which a start first favours some users.
+BIAS = 0.8  # The spread of the log amplitudes by which a start first favours some links.
 FAINTEST = 0.03  # An own beam starts between this share of the users' power and half the budget.
 JUMPERS = 8  # The most entries that try a jump in one exchange.
 OPTIONS = 32  # The most sets of users that the model compares on one subcarrier.
@@ -29,7 +30,7 @@ VIOLATION = 10  # What a unit of missing slack costs in that comparison.
 
 
 def random_starts(system: System, draws: int, count: int, generator: torch.Generator) -> Allocation:
-    """Silent allocations with heights, Φ and own real variables from their whole ranges."""
+    """Silent allocations, with heights, Φ and own real variables from their whole ranges."""
 
     def uniform(*shape: int) -> Tensor:
         return torch.rand(1, count, *shape, generator=generator, dtype=torch.float64)
@@ -89,17 +90,17 @@ def served(link: Downlink, found: Estimate) -> Allocation:
     user, sinr, power = (part.gather(-1, order) for part in found[:3])
     rows = beams.by_slot(beams.whitened(link), user)
     if nulls(system):
+        if system.min_rate:
+            power = beams.least_uplink(rows, sinr * (1 + 1e-7))  # Rounding must not miss it.
         beam = beams.scaled(system, rows, unit(beams.mmse(rows, power)), power)
     else:
         beam = beams.superposed(rows, sinr)
-    return repeated(link.allocation, user.shape[1])._replace(
-        beam=beams.by_user(system, beam, user), assigned=beams.assigned_to(system, user)
-    )
+    beam = beams.by_user(system, beam, user)
+    return link.allocation._replace(beam=beam, assigned=beams.assigned_to(system, user))
 
 
 def screen(
-    system: System,
-    channels: Channels,
+    problem: Problem,
     at: Allocation,
     survivors: int,
     holds: Tensor,
@@ -109,31 +110,39 @@ def screen(
 
     The starts where `holds` (S,) is true keep their heights.
     """
+    system = problem.system
     draws, count = at.height.shape[:2]
     holds = holds.expand(draws, -1)
     user = assignment.first_assignments(system, count, generator).expand(draws, -1, -1, -1)
-    bias = (BIAS * torch.randn(count, system.users, 1, 1, generator=generator)).exp()
+    steers = system.has_ris or system.morphing_range_wavelengths > 0
+    iterations = ITERATIONS if steers else 1
+    bias = (BIAS * torch.randn(count, *at.assigned.shape[2:], 1, generator=generator)).exp()
 
     def link_at(at: Allocation) -> Downlink:
-        return Downlink(system, channels, mapped(lambda part: moves.laid_out(system, part), at))
+        return problem.at(mapped(partial(moves.laid_out, system), at))
 
     link = link_at(at)
-    steers = system.has_ris or system.morphing_range_wavelengths > 0
     # Users who are not orthogonal at first would all be dropped before the surface had parted them.
-    if nulls(system) and steers:
-        power = assignment.choose(link, user, 0, generator).power.mean((2, 3), keepdim=True)
+    if steers and nulls(system):
+        power = assignment.choose(link, problem.worth, user, 0, generator).power.mean(
+            (2, 3), keepdim=True
+        )
         link = link_at(_steered(link, user, power * (user < system.users), holds))
-    found = assignment.choose(link, user, 2 if steers else ITERATIONS, generator, bias)
-    for iteration in range(1, ITERATIONS):
-        if steers:
+    found = assignment.choose(link, problem.worth * (bias if steers else 1), user, 2, generator)
+    for iteration in range(iterations):
+        if iteration:
             link = link_at(_steered(link, found.user, found.power, holds))
-        if steers or iteration == 1:
-            found = assignment.choose(link, found.user, 1, generator)
-        keep = round(count * (survivors / count) ** (iteration / (ITERATIONS - 1)))
+            # In a small system the starts soon meet. Those with unchanged users then fill the gaps.
+            changed = assignment.choose(link, problem.worth, found.user, 1, generator)
+            same = assignment.choose(link, problem.worth, found.user, 0, generator)
+            found = joined([changed, same._replace(value=same.value - 1)])
+        keep = round(count * (survivors / count) ** (iteration / (iterations - 1) if steers else 1))
         users = found.user.sort().values.flatten(2)
-        order = distinct_leaders(found.value, users, link.allocation.height, keep)
-        link = link_at(picked(link.allocation, order))
+        height = link.allocation.height.repeat(1, users.shape[1] // holds.shape[1], 1)
+        order = distinct_leaders(found.value, users, height, keep)
         found = picked(found, order)
+        order = order % holds.shape[1]
+        link = link_at(picked(link.allocation, order))
         holds = pick(holds, order)
     return served(link, found)
 
@@ -165,16 +174,15 @@ def with_own_beams(link: Downlink, generator: torch.Generator) -> Allocation:
 def reassigned(problem: Problem, at: Allocation, generator: torch.Generator) -> Allocation:
     """Let the model choose, for one subcarrier after another, among simple changes of its users.
 
-    It may keep them, refill or empty one slot, or leave one user or none. The beams are then MMSE
-    filters against the users who are served, or against all.
+    One slot may be refilled or emptied. The beams are then MMSE filters against the
+    users who are served, or against all, or those that were there.
     """
     system = problem.system
-    silent = Downlink(system, problem.channels, silenced(system, at))
+    silent = problem.at(silenced(system, at))
     user = beams.in_slots(system, silent.rows, at.assigned)
     slots = torch.arange(user.shape[-1])
     everyone = range(system.users + 1)
     sets = [user.where(slots != slot, who) for slot in slots for who in everyone]
-    sets += [torch.full_like(user, who) for who in everyone if len(slots) > 1]
     some = torch.randperm(len(sets), generator=generator)[:OPTIONS]
     chosen = torch.stack([beams.assigned_to(system, sets[index]).mT for index in some])
 
@@ -184,17 +192,17 @@ def reassigned(problem: Problem, at: Allocation, generator: torch.Generator) -> 
     power = chosen * total / chosen.sum(-1, keepdim=True).clamp(min=1)
     filters = [beams.mmse(rows, uplink) for uplink in (power, total.expand(rows.shape[:-1]))]
     fresh = [(unit(one) * power.sqrt()[..., None]).transpose(3, 4) for one in filters]
-    beam = torch.cat([at.beam[None], *fresh])
-    assigned = torch.cat([at.assigned[None], chosen.mT, chosen.mT])
+    stay = torch.where(at.assigned[..., None] > 0, at.beam, fresh[1])
+    beam = torch.cat([at.beam[None], *fresh, stay])
+    assigned = torch.cat([at.assigned[None], *[chosen.mT] * 3])
 
-    known = {"direct": silent.direct, "bs_ris": silent.bs_ris}
     handicap = 1e-9 * torch.arange(len(beam))[:, None, None]  # So that a tie changes nothing.
     for here in torch.eye(system.subcarriers, dtype=torch.bool):
         tried = mapped(lambda part: part.expand(len(beam), *part.shape), at)._replace(
             beam=torch.where(here[:, None], beam, at.beam),
             assigned=torch.where(here, assigned, at.assigned),
         )
-        values, slack = problem.judge(Downlink(system, problem.channels, tried, **known))
+        values, slack = problem.judge(with_beams(silent, tried))
         merit = values.amin(-1) + VIOLATION * slack.clamp(max=0).sum(-1) - handicap
         best = merit.nan_to_num(-math.inf).argmax(0)[None, ..., None, None]
         at = at._replace(

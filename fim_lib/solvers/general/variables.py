@@ -23,7 +23,6 @@ Blocks = dict[str, Tensor]  # Each is (D, S, ...). A last axis of 2 holds a comp
 
 EDGE = 0.02  # A start keeps this angle from a limit, where there is no gradient.
 FAINT = 1e-3  # A logarithm cannot start at silence, so it starts at this share of the loudest beam.
-TURN = 0.5  # How far a unit of a number turns a beam, which then matters as much as a log power.
 RIDGE = 1e-4  # Keeps the mixture of nearly parallel beams small.
 
 
@@ -40,6 +39,14 @@ def silenced(system: System, allocation: Allocation) -> Allocation:
     return allocation._replace(**{name: 0 * getattr(allocation, name) for name in names})
 
 
+def with_beams(link: Downlink, allocation: Allocation) -> Downlink:
+    """The model at an `allocation` that differs from `link`'s only in its users and beams."""
+    known = {"direct": link.direct, "bs_ris": link.bs_ris}
+    if type(link.system).rows is System.rows:  # Another model's rows may depend on the beams.
+        known["rows"] = link.rows
+    return Downlink(link.system, link.channels, allocation, **known)
+
+
 def _complex(pairs: Tensor) -> Tensor:
     return torch.complex(*pairs.unbind(-1))
 
@@ -51,10 +58,11 @@ class Variables:
         self.system = system
         self.built_in = is_built_in(system)
         self.keeps_budget = type(system).radiated is System.radiated
-        # A step of one should move an antenna by about a wavelength, and all of Φ by as much
-        # however many elements share the work.
+        # The more antennas or elements share the work, the less each matters, so the further a
+        # unit moves it. In a wide range, a unit still moves an antenna by about a wavelength.
         self.units = {
-            "height": 1 / max(system.morphing_range_wavelengths, 1),
+            "height": math.sqrt(max(system.antennas / 4, 1))
+            / max(system.morphing_range_wavelengths, 1),
             "scattering": math.sqrt(max(system.ris_elements / 4, 1)),
         }
         self.bounded: dict[str, Variable] = {}
@@ -67,10 +75,10 @@ class Variables:
             size = system.group_size
             connected = (2, system.groups, size, size, 2)
             self.shapes["scattering"] = connected if size > 1 else (3, system.groups)
-        height = Variable(("antenna",), 0, system.morphing_range_wavelengths)
-        for name, variable in (
-            ({"height": height} if height.high else {}) | system.variables()
-        ).items():
+        variables = system.variables()
+        if span := system.morphing_range_wavelengths:
+            variables = {"height": Variable(("antenna",), 0, span)} | variables
+        for name, variable in variables.items():
             shape = tuple(system.sizes[dim] for dim in variable.dims)
             if variable.beam:
                 groups = system.subcarriers if variable.dims[-2:-1] == ("subcarrier",) else 1
@@ -81,6 +89,11 @@ class Variables:
                 self.shapes[name] = shape
             else:
                 raise ValueError(f"solve needs finite limits for the variable {name!r}")
+
+    @property
+    def count(self) -> int:
+        """X, how many numbers there are."""
+        return sum(map(math.prod, self.shapes.values()))
 
     def _add_beams(self, name: str, subcarriers: int, count: int) -> None:
         """Blocks for `count` beams a subcarrier, but for those whose optimum is known to be zero."""
@@ -156,22 +169,20 @@ class Variables:
             change = product(_complex(x[f"{name} mix"]), basis)
             if f"{name} turn" in x:
                 change = change + beams.sparing(_complex(x[f"{name} turn"]), rows, power)
-            return unit(centre + TURN * change)
+            return unit(centre + change)
 
         for name, shape in self.own_beams.items():
             beam = direction(name, 0.0) * (x[f"{name} power"] / 2).exp()[..., None]
             fields[name] = beam.transpose(2, 3).reshape(*user.shape[:2], *shape)
         beam = beams.scaled(system, rows, direction("beam", basis), power)
         fields["beam"] = beams.by_user(system, beam, user)
-        # Another model's rows may depend on the beams.
-        reused = ["rows"] if self.built_in else ["direct", "bs_ris"]
-        known |= {name: getattr(silent, name) for name in reused}
-        return Downlink(system, channels, system.allocation(**fields), **known)
+        return with_beams(silent, system.allocation(**fields))
 
-    def encode(self, channels: Channels, allocation: Allocation) -> tuple[Tensor, Tensor]:
-        """The users, weakest first, and the vector x that `decode` takes nearest to `allocation`."""
+    def encode(self, link: Downlink) -> tuple[Tensor, Tensor]:
+        """The users, weakest first, and the vector x that `decode` takes nearest to `link`'s."""
         system = self.system
-        silent = Downlink(system, channels, silenced(system, allocation))
+        allocation = link.allocation
+        silent = with_beams(link, silenced(system, allocation))
         user = beams.in_slots(system, silent.rows, allocation.assigned)
         rows = beams.by_slot(beams.whitened(silent), user)
 
@@ -210,7 +221,7 @@ class Variables:
         gram = basis @ basis.mH + RIDGE * torch.eye(user.shape[-1])
         to_mixture = torch.linalg.solve_ex(gram, basis)[0].mH
         for name, beam in sent.items():
-            change = (unit(beam) - (basis if name == "beam" else 0)) / TURN
+            change = unit(beam) - (basis if name == "beam" else 0)
             if f"{name} mix" in self.shapes:
                 x[f"{name} mix"] = change @ to_mixture
                 change = change - x[f"{name} mix"] @ basis
