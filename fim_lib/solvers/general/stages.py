@@ -86,6 +86,12 @@ def first_starts(problem: Problem, plan: Plan, generator: torch.Generator) -> Al
     # With no Φ to tell the starts apart they would all meet, however alike that made the users.
     holds = (torch.arange(plan.screened) % 4 > 0) & (beams.nulls(system) and not system.has_ris)
     best = starts.screen(problem, at, plan.racers, holds, generator)
+    if system.multiple_access.decodes and system.objective in assignment.AT_TARGET:
+        # The estimate overrates superposition at such rates, so some starts share no subcarrier.
+        unshared = Problem(
+            system.model_copy(update={"access": "oma"}), problem.channels, problem.record
+        )
+        best = joined([best, starts.screen(unshared, at, plan.rivals, holds, generator)])
     if problem.variables.built_in:
         return best
     at = starts.random_starts(system, draws, plan.racers, generator)
