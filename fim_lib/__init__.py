@@ -25,7 +25,7 @@ from fim_lib.model.physics import Allocation
 from fim_lib.model.system import Goal, System, Variable
 from fim_lib.solvers.baselines import random_allocation, random_surfaces, zero_forcing
 from fim_lib.solvers.bound.branching import upper_bound
-from fim_lib.solvers.labelled import closed_form
+from fim_lib.solvers.closed_form.labelled import closed_form
 from fim_lib.solvers.solve import solve
 from fim_lib.store.study import Study
 

@@ -114,3 +114,68 @@ def enumerate_slsqp(system, channels, starts=2):
         return fim.Allocation(*(part[winner, None] for part in stacked))
 
     return fim.allocation_dataset(system, channels, map(best, range(channels.sizes["draw"])))
+
+
+def _slsqp_on_model(system, draw, assigned, rng):
+    """One run of SLSQP on a diagonal surface and raw beams, reading nothing but the model."""
+    own = system.variables()
+    sizes = {"level": (), "height": (system.antennas,), "angles": (3, system.ris_elements)}
+    sizes["beam"] = (int(assigned.sum()), system.antennas, 2)
+    for name, variable in own.items():
+        sizes[name] = (*(system.sizes[dim] for dim in variable.dims), *[2] * variable.beam)
+    counts = [int(np.prod(shape)) for shape in sizes.values()]
+    amplitude = 10 ** rng.uniform(-1.5, -0.5) * system.max_power_w**0.5
+
+    def link(x):
+        parts = zip(sizes.items(), torch.from_numpy(x).split(counts, 1), strict=True)
+        x = {name: part.reshape(len(x), *shape).contiguous() for (name, shape), part in parts}
+        beam = torch.zeros(len(x["level"]), *assigned.shape, system.antennas, dtype=torch.cdouble)
+        beam[:, assigned] = amplitude * torch.complex(*x["beam"].unbind(-1))
+        split = x["angles"][:, 0] if system.splits_energy else 0 * x["angles"][:, 0] + np.pi / 2
+        phi = torch.stack([split.cos(), split.sin()], 1) * torch.exp(1j * x["angles"][:, 1:])
+        height = system.morphing_range_wavelengths * x["height"].sin() ** 2
+        values = {
+            name: amplitude * torch.complex(*x[name].unbind(-1))
+            if one.beam
+            else one.low + (one.high - one.low) * x[name].sin() ** 2
+            for name, one in own.items()
+        }
+        alpha = assigned.double().expand(beam.shape[:-1])
+        chosen = system.allocation(height, beam, alpha, phi[..., None, None], **values)
+        return fim.Downlink(system, draw, chosen)
+
+    def slacks(x):  # x[0] is a level that every log utility must reach.
+        at = link(x)
+        kept = ("users_per_subcarrier", "height", "binary", "scattering")
+        excess = [e for name, e in at.excess.items() if name not in kept and "_range" not in name]
+        above = at.utilities.clamp(min=1e-12).log() - torch.from_numpy(x[:, :1])
+        return torch.cat([above, -torch.cat(excess, 1).asinh() - 1e-6], 1).numpy()
+
+    def jacobian(x):
+        each = slacks(np.vstack([x, x + 1e-7 * np.eye(len(x))]))
+        return ((each[1:] - each[0]) / 1e-7).T.copy()
+
+    x = rng.normal(size=sum(counts))
+    limits = {"type": "ineq", "fun": lambda x: slacks(x[None])[0], "jac": jacobian}
+    slope = -np.eye(len(x))[0]
+    options = {"maxiter": 150, "ftol": 1e-6}
+    found = minimize(
+        lambda x: -x[0], x, jac=lambda x: slope, method="SLSQP", constraints=limits, options=options
+    )
+    return link(found.x[None])
+
+
+def multistart_slsqp(system, channels, starts=4):
+    """For any model, the best of SLSQP from random points, with every slot given to a random user."""
+    tensors, rng = fim.channel_tensors(system, channels), np.random.default_rng(0)
+
+    def assignment():
+        order = torch.from_numpy(rng.random((system.users, system.subcarriers))).argsort(0)
+        return order < system.users_per_subcarrier
+
+    def best(index):
+        draw = tensors.map(lambda values: values[index : index + 1])
+        runs = [_slsqp_on_model(system, draw, assignment(), rng) for _ in range(starts)]
+        return max(runs, key=lambda run: run.metrics().feasible_utility.nan_to_num()).allocation
+
+    return fim.allocation_dataset(system, channels, map(best, range(channels.sizes["draw"])))
