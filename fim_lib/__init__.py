@@ -27,7 +27,7 @@ from fim_lib.solvers.baselines import random_allocation, random_surfaces, zero_f
 from fim_lib.solvers.bound import upper_bound
 from fim_lib.solvers.labelled import closed_form
 from fim_lib.solvers.solve import solve
-from fim_lib.store.study import Study
+from fim_lib.study import Study
 
 __all__ = [
     "Allocation",

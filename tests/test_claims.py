@@ -4,10 +4,10 @@ import nbformat
 import numpy as np
 import pytest
 import xarray as xr
+from fim_lib.report.claims import judge, lead, leaders, settling
 from nbclient import NotebookClient
 
 from fim_lib import plotting
-from fim_lib.report.claims import judge, lead, leaders, settling
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from fim_lib.store.packing import Row, pack, unpack
 from matplotlib.figure import Figure
 from profiles import project, study
 
 import fim_lib as fim
 from fim_lib.io.files import write
-from fim_lib.store.packing import Row, pack, unpack
 from fim_lib.store.store import rounded
 
 ROOT = Path(__file__).parents[1]

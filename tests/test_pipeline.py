@@ -10,12 +10,12 @@ import nbformat
 import pandas as pd
 import pypandoc
 import pytest
+from fim_lib.store.profile import read_profile
 from profiles import project
 
 import fim_lib as fim
 from fim_lib.report import pipeline, presenting, rendering
 from fim_lib.report.presenting import markdown_table, show_figure
-from fim_lib.store.profile import read_profile
 
 CLEAN = "draws: 10\ntraining:\n  actor_learning_rate: 0.001\n  agent: sac\n  episodes: 8000\n"
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from fim_lib.store.fingerprint import Fingerprint
 from profiles import assert_unbroken, project, study
 
 import fim_lib as fim
@@ -17,7 +18,6 @@ from fim_lib.learning import losses
 from fim_lib.model import memory
 from fim_lib.store import fingerprint as fingerprints
 from fim_lib.store import jobs, scheduling
-from fim_lib.store.fingerprint import Fingerprint
 from fim_lib.store.store import StaleResultError
 
 

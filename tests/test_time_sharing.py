@@ -1,19 +1,14 @@
 """Time-shared OMA, the baseline of notebooks/studies/4_access.ipynb."""
 
-import sys
-from pathlib import Path
-
 import cvxpy as cp
 import numpy as np
 import pytest
 import torch
 import xarray as xr
+from common.time_sharing import TimeShared, schedule, solve
 from scipy.optimize import minimize_scalar
 
 import fim_lib as fim
-
-sys.path.append(str(Path(__file__).parents[1] / "notebooks" / "studies"))
-from time_sharing import TimeShared, schedule, solve  # noqa: E402
 
 SMALL = dict(users_transmit=1, users_reflect=2, subcarriers=2, antennas_z=1, ris_elements=2)
 

@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pytest
 import xarray as xr
+from fim_lib.store.jobs import advance
 from test_solve import AWKWARD, DEFAULT, solved
 
 import fim_lib as fim
 from fim_lib.learning.settings import Training
 from fim_lib.learning.unfolded import UnfoldedPolicy, initial_weights
-from fim_lib.store.jobs import advance
 
 SHORT = {"agent": "unfolded", "episodes": 10, "batch_size": 4, "scores": 2, "score_draws": 2}
 

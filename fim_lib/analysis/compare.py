@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from fim_lib.model import datasets, evaluation, pairing
-from fim_lib.model.channels import estimate_channels
+from fim_lib.model.channels import draw_channels, estimate_channels
 from fim_lib.model.memory import require_memory
 from fim_lib.model.system import System, maximises_efficiency
 from fim_lib.solvers.solve import solve
@@ -130,3 +130,13 @@ def with_feasible_scores(system: System, table: xr.Dataset) -> xr.Dataset:
             about, better="lower" if goal.minimise else "higher"
         ),
     )
+
+
+def comparison(system: System, method: datasets.Method, draws: int, seed: int) -> xr.Dataset:
+    """One point of a sweep: a method's metrics on each new draw, or the error of its failure."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "method 'method' failed")
+        table = compare(system, draw_channels(system, draws, seed), {"method": method})
+    if error := table["error"].item():
+        raise RuntimeError(error)
+    return table.drop_dims(["user", "subcarrier", "constraint"]).isel(scheme=0, drop=True)

@@ -1,5 +1,6 @@
 """What a stack of runs records, and the dataset that it becomes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor
 from fim_lib.learning.settings import Training
 from fim_lib.model.metrics import Metrics
 from fim_lib.model.system import System, maximises_efficiency
+
+CURVE_POINTS = 200  # More would not show in a figure.
 
 # What is averaged over an episode's steps, or over the draws of a score, with its unit.
 OUTCOMES = {
@@ -99,3 +102,18 @@ class History:
         if weights is not None:
             variables["weights"] = (("run", "parameter"), weights.cpu().numpy(), plain)
         return xr.Dataset(variables, {"episode": episodes, "scored_episode": scored}, self.attrs)
+
+
+def thinned(run: xr.Dataset) -> xr.Dataset:
+    """A run with its episodes averaged in at most CURVE_POINTS blocks, each named by its last."""
+    count = run.sizes["episode"]
+    starts = np.arange(0, count, math.ceil(count / CURVE_POINTS))
+    lengths = np.diff(starts, append=count)
+    thin = run.isel(episode=starts + lengths - 1)
+    for name, variable in run.data_vars.items():
+        if "episode" in variable.dims:
+            axis = variable.dims.index("episode")
+            totals = np.add.reduceat(np.moveaxis(variable.values, axis, -1), starts, axis=-1)
+            means = np.moveaxis(totals / lengths, -1, axis).astype(variable.dtype)
+            thin[name] = thin[name].copy(data=means)
+    return thin

@@ -1,7 +1,8 @@
 """`train`, and the `Run` that it returns."""
 
 import json
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from typing import Any
 
@@ -25,6 +26,7 @@ from fim_lib.model.system import System, maximises_efficiency
 from fim_lib.solvers.solve import solve
 
 UNRECORDED = {"action_gain": 3.0, "recency": 1.0}  # Format 1's runs had these, but list neither.
+Checkpoint = dict[str, np.ndarray]
 
 
 class Run:
@@ -84,10 +86,7 @@ class Run:
         if callable(self.training.agent):
             raise ValueError("an outside agent's weights are not kept; save them in your function")
         if "weights" not in run or run["weights"].isnull().all():
-            raise ValueError(
-                "this run was stored without its policy. To train it again, call "
-                f"fim.Study(profile, recompute=True).run(seeds=[{seed}], ...) with its changes"
-            )
+            raise ValueError("this dataset holds no policy: `Study.run` and `train` keep theirs")
         weights = torch.tensor(run["weights"].values)
         if self.training.agent == "unfolded":
             return UnfoldedPolicy(weights)
@@ -186,3 +185,37 @@ def train(
         by_rate = [xr.concat(by_rate, xr.DataArray(rates, dims="actor_learning_rate"))]
     dataset = by_rate[0].assign_coords(seed=seeds).merge(best).assign_attrs(results.attrs)
     return Run(dataset, system, **training.own)
+
+
+def training_run(
+    system: System,
+    training: Training,
+    seeds: Sequence[int],
+    device: str,
+    checkpoint: Checkpoint,
+    pause: Callable[[int], bool],
+) -> Checkpoint | list[xr.Dataset]:
+    """Train on from a checkpoint, which is empty at first, until `pause(episodes done)` is true.
+
+    Returns the next checkpoint or, at the end, each seed's results.
+    """
+    start = time.process_time() - float(checkpoint.get("seconds", 0))
+    rates = [training.actor_learning_rate] * len(seeds)
+    with torch_threads(1), flushed_denormals():
+        trainer = make_trainer(system, training, seeds, rates, device)
+        if checkpoint:
+            trainer.done = int(checkpoint["done"])
+            with torch.inference_mode():
+                for name, tensor in trainer.state().items():
+                    tensor.copy_(torch.from_numpy(np.require(checkpoint[name], requirements="W")))
+        while not trainer.finished:
+            trainer.episode()
+            if pause(trainer.done):
+                break
+    seconds = time.process_time() - start
+    if not trainer.finished:
+        state = {name: tensor.numpy(force=True) for name, tensor in trainer.state().items()}
+        return state | {"done": np.array(trainer.done), "seconds": np.array(seconds)}
+    about = {"seconds": seconds / len(seeds), "device": trainer.device.type}
+    results = trainer.results().assign_attrs(about)
+    return [results.isel(run=run) for run in range(len(seeds))]

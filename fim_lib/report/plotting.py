@@ -160,8 +160,7 @@ def shared_legend(figure: Any, panels: Any = None, columns: int = 6) -> None:
     )
 
 
-def seeds_note(study: Any, optimum: bool = True) -> str:
+def seeds_note(history: xr.Dataset, optimum: bool = True) -> str:
     """The sentence that ends a learning curve's caption."""
-    channels = "one channel" if study.training.protocol == "fixed" else "fresh channels"
-    note = f"Means of {len(study.seeds)} seeds, each on {channels} of its own, in 95% bands."
+    note = f"Means of {history.sizes['seed']} seeds, each on its own channel draws, in 95% bands."
     return note + optimum * " Thin level lines are the solver's best found on the same channels."

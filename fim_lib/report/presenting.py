@@ -1,14 +1,15 @@
 """Figures, text and tables as a notebook shows them and the report takes them up."""
 
-import html
+import io
 import os
 import re
-import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import PIL.Image
+from PIL import Image, ImageChops
 
 from fim_lib.io.files import atomic
 
@@ -28,39 +29,7 @@ HEADINGS = {  # of `summarise`'s columns; {} is the metric's unit
 }
 
 
-def in_jupyter() -> bool:
-    """Whether a person reads this in a notebook. `make` passes standard error to the terminal."""
-    return type(sys.stderr).__module__.startswith("ipykernel") and not os.getenv("FIM_FIGURES")
-
-
-class GreyLine:
-    """A file whose last line shows in grey in Jupyter, which shows standard error as a fault."""
-
-    def __init__(self) -> None:
-        self._shown: Any = None
-
-    def write(self, text: str) -> None:
-        """Replace the line."""
-        from IPython.display import display
-
-        if text := html.escape(text.strip()):
-            line = {
-                "text/html": f'<small style="opacity: 0.7; white-space: pre-wrap">{text}</small>'
-            }
-            if self._shown:
-                self._shown.update(line, raw=True)
-            else:
-                self._shown = display(line, raw=True, display_id=True)
-
-
-def note(text: str) -> None:
-    """Tell the user what is going on."""
-    if in_jupyter():
-        return GreyLine().write(text)
-    print(text, file=sys.stderr, flush=True)
-
-
-def say(markdown: str, **about: str) -> None:
+def say(markdown: str, **about: Any) -> None:
     """Show Markdown. In a cell tagged `report`, it goes into the report."""
     from IPython.display import Markdown, display
 
@@ -68,9 +37,19 @@ def say(markdown: str, **about: str) -> None:
 
 
 def checked_name(name: str) -> str:
-    """A figure's or table's name, which must suit a file."""
+    """A figure's or dataset's name, which must suit a file."""
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise ValueError(f"a name may hold letters, digits, '_', '-' and '.', not {name!r}")
+    return name
+
+
+def claim(kind: str, name: str) -> str:
+    """A checked name. Under `make` it is one notebook's, so that a copy replaces nothing of ours."""
+    if checked_name(name) and (folder := os.getenv("FIM_NAMES")):
+        holder, notebook = Path(folder, f"{kind} {name}"), os.environ["FIM_NOTEBOOK"]
+        if holder.exists() and holder.read_text() != notebook:
+            raise ValueError(f"{holder.read_text()} also has a {kind} named {name!r}: rename one")
+        holder.write_text(notebook)
     return name
 
 
@@ -98,8 +77,8 @@ def markdown_table(table: pd.DataFrame) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [cells[0], rules, *cells[1:]])
 
 
-def show_table(table: pd.DataFrame, caption: str = "", dataset: str | None = None) -> None:
-    """Show a table, with numbers to three digits. `summarise`'s headings become words."""
+def show_table(table: pd.DataFrame, caption: str = "", name: str | None = None) -> None:
+    """Show a table to three digits, with `summarise`'s headings as words. `name` is its dataset."""
     if {"metric", "label", "units"} <= (about := table.attrs).keys():
         unit = f" ({about['units'][about['metric']]})".replace(" (1)", "")
         words = {name: heading.format(unit) for name, heading in HEADINGS.items()}
@@ -107,7 +86,7 @@ def show_table(table: pd.DataFrame, caption: str = "", dataset: str | None = Non
         rows = about["metric"] in table.index and about["metric"] not in table
         table = table.rename(words, axis=0 if rows else 1)
     text = markdown_table(table) + f"\n\nTable: {caption}" * bool(caption)
-    say(text, **{"dataset": dataset} if dataset else {})
+    say(text, **{"datasets": [name]} if name else {})
 
 
 def _alt_text(figure: Any) -> str:
@@ -120,21 +99,32 @@ def _alt_text(figure: Any) -> str:
     return ". ".join(dict.fromkeys(panels))
 
 
-def show_figure(figure: Any, folder: Path, name: str, caption: str, dataset: str | None) -> None:
-    """Save a figure as PDF and PNG, and show it. The report names its `dataset`."""
+def _alike(picture: Image.Image, file: Path) -> bool:
+    with suppress(OSError), Image.open(file) as old:
+        change = ImageChops.difference(picture, old.convert("RGB"))
+        return picture.size == old.size and max(change.tobytes()) <= SHADE
+    return False
+
+
+def show_figure(figure: Any, folder: Path, name: str, caption: str, data: Sequence[str]) -> None:
+    """Save a figure as PDF and PNG, and show it. Another processor's rounding rewrites neither."""
     import matplotlib.pyplot as plt
-    from IPython.display import Image, Markdown, display
+    from IPython import display
 
     figure = getattr(figure, "figure", figure)  # seaborn's grids hold their figure
-    with atomic(folder / f"{name}.pdf") as scratch:
+    pdf, png = folder / f"{name}.pdf", folder / f"{name}.png"
+    with atomic(pdf) as scratch:
         figure.savefig(scratch, metadata={"CreationDate": None})
-    with atomic(folder / f"{name}.png") as scratch:
-        figure.savefig(scratch, dpi=150)
-        shades = PIL.Image.open(scratch).convert("RGB").point(lambda v: SHADE * round(v / SHADE))
-        shades.save(scratch, optimize=True)
+        figure.savefig(drawn := io.BytesIO(), format="png", dpi=150)
+        picture = Image.open(drawn).convert("RGB").point(lambda v: SHADE * round(v / SHADE))
+        if same := pdf.exists() and _alike(picture, png):
+            scratch.write_bytes(pdf.read_bytes())
+    if not same:
+        with atomic(png) as scratch:
+            picture.save(scratch, optimize=True)
     inches, alt = float(figure.get_figwidth()), _alt_text(figure)
-    picture = Image((folder / f"{name}.png").read_bytes(), width=round(130 * inches), alt=alt)
-    about = {"name": name, "caption": caption, "alt": alt, "dataset": dataset}
-    display(picture, metadata={"inches": inches, **about})
+    about = {"name": name, "caption": caption, "alt": alt, "datasets": list(data) or [name]}
+    shown = display.Image(png.read_bytes(), width=round(130 * inches), alt=alt)
+    display.display(shown, metadata={"inches": inches, **about})
     plt.close(figure)
-    display(Markdown(f'<a id="{name}"></a>*{caption}*'), metadata={"repeats_caption": True})
+    say(f'<a id="{name}"></a>*{caption}*', repeats_caption=True)

@@ -16,12 +16,9 @@ import nbformat
 import pandocfilters as pandoc
 import pypandoc
 import typst
-from PIL import Image, ImageChops
 
 from fim_lib.io.files import atomic
-from fim_lib.report.presenting import SHADE, as_text
-
-TITLE = "Energy efficiency with a flexible metasurface and a meta-learning agent: a replication"
+from fim_lib.report.presenting import as_text
 
 # Text from notebooks is Markdown and mathematics only: raw HTML or Typst in it stays text.
 READER = "markdown-raw_html-raw_tex-raw_attribute-citations-implicit_figures-yaml_metadata_block"
@@ -37,56 +34,13 @@ TEX = {  # What Jupyter typesets, in the form that pandoc does.
 }
 PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".pdf")
 
-STYLE = """<style>
-body { max-width: 54em; font-family: Georgia, serif; line-height: 1.45; }
-table { font-size: 0.85em; display: table; width: 100%; }
-td, th { padding: 0.2em 0.5em; text-align: left; vertical-align: top; }
-tbody tr:nth-child(even) { background: #f2f2f2; }
-figure { margin: 1.5em 0; }
-figure, math[display="block"] { overflow-x: auto; }
-figure img { display: block; margin: auto; zoom: 1.2; }
-figcaption, caption { font-size: 0.85rem; text-align: left; position: sticky; left: 0; }
-code { white-space: pre-wrap; overflow-wrap: anywhere; }
-@media (max-width: 700px) { table { display: block; } figure img { max-width: none; zoom: 1; } }
-</style>"""
-
 PAGE = {"papersize": "a4", "margin": {"x": "1.4cm", "y": "1.8cm"}, "fontsize": "10pt"}
-LAYOUT = """#set document(date: none)  // The same results give the same file.
-#let sect = sym.inter
-#set table(stroke: none, inset: 3.5pt, fill: (_, row) => if calc.odd(row) { luma(243) })
-#show table: set text(size: 8pt)
-#show table: set par(justify: false)
-#show table.cell: set align(left)
-#show table.cell.where(y: 0): strong
-#show link: set text(rgb("#0b4f8a"))
-#set figure(numbering: none)  // The captions hold their numbers, as in the HTML.
-#show figure.caption: it => block(width: 100%, sticky: true, align(left, text(9pt, it.body)))
-#show figure.where(kind: table): set block(breakable: true)
-#show figure: it => context {  // A tall table breaks and a tall picture floats, so pages stay full.
-  let height = measure(it, width: 18cm).height
-  if it.kind == table { block(width: 100%, breakable: height > 6cm, it) }
-  else if height > 10cm { place(auto, float: true, it) } else { it }
-}
-"""
 
 
-def alike(new: Path, old: Path) -> bool:
-    """Whether two pictures differ only as another processor's rounding would make them."""
-    try:
-        with Image.open(new) as first, Image.open(old) as second:
-            change = ImageChops.difference(first.convert("RGB"), second.convert("RGB"))
-            return first.size == second.size and max(change.tobytes()) <= SHADE
-    except OSError:
-        return False
-
-
-def sections(
-    notebook: Path, pictures: Path, figures: Path = Path(), results: Path | None = None
-) -> Iterator[str]:
+def sections(notebook: Path, pictures: Path, results: Path = Path()) -> Iterator[str]:
     """A notebook's reported Markdown. Its pictures are written to the folder `pictures`.
 
-    A picture that is `alike` to the one of its name in `figures` is replaced by that one. A
-    figure or table names its dataset, if the folder `results` holds it.
+    A figure or table names those of its datasets that the folder `results` holds.
     """
 
     def stored(content: bytes, suffix: str) -> Path:
@@ -105,14 +59,12 @@ def sections(
             yield cell.source
         for output in cell.get("outputs", []):
             data, about = output.get("data", {}), output.get("metadata", {})
-            file = f"{about.get('dataset')}.nc"
-            held = results and (results / file).exists()
-            origin = f" *Data: `results/{results.name}/{file}`.*" if results and held else ""
+            files = [results / f"{name}.nc" for name in about.get("datasets", [])]
+            held = [f"`results/{results.name}/{file.name}`" for file in files if file.exists()]
+            origin = f" *Data: {', '.join(held)}.*" if held else ""
             if "image/png" in data:
                 path = stored(base64.b64decode(data["image/png"]), ".png")
                 name = about.get("name", "")
-                if alike(path, figures / f"{name}.png"):
-                    shutil.copyfile(figures / f"{name}.png", path)
                 yield (
                     f'::: {{figure="{name}"}}\n![{as_text(about.get("alt") or source)}]'
                     f"(<{path.as_posix()}>){{width={about.get('inches', 5)}in}}\n\n"
@@ -123,14 +75,12 @@ def sections(
                 yield data["text/markdown"] + "\n\n" * bool(apart) + origin
 
 
-def _document(
-    notebook: Path, scratch: Path, prefix: str, figures: Path, results: Path | None
-) -> dict[str, Any]:
+def _document(notebook: Path, scratch: Path, prefix: str, results: Path) -> dict[str, Any]:
     """A notebook's part of the report as pandoc's tree, with its pictures copied to `scratch`.
 
     Its headings' anchors start with `prefix`.
     """
-    text = "\n\n".join(sections(notebook, scratch, figures, results))
+    text = "\n\n".join(sections(notebook, scratch, results))
     text = EQUATION.sub(lambda found: f"$${found[0]}$$" if found[2] else found[0], text)
     document = json.loads(pypandoc.convert_text(text, "json", READER, verify_format=False))
     run = nbformat.read(notebook, as_version=4).metadata.get("papermill", {})
@@ -196,38 +146,29 @@ def _numbered(document: dict[str, Any]) -> dict[str, Any]:
     return pandoc.walk(pandoc.walk(document, number, "", {}), link, "", {})
 
 
-def render(notebooks: Iterable[Path], folder: Path, results: Path | None = None) -> None:
-    """Write report.html and report.pdf in `folder`. `results` holds the committed datasets."""
+def render(notebooks: Iterable[Path], folder: Path, title: str, results: Path = Path()) -> None:
+    """Write report.html and report.pdf in `folder`. `results` holds the named datasets."""
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        figures = folder / "figures"
-        parts = [
-            _document(one, scratch, f"part{i}-", figures, results)
-            for i, one in enumerate(notebooks)
-        ]
+        parts = [_document(one, scratch, f"part{i}-", results) for i, one in enumerate(notebooks)]
         blocks = [block for part in parts for block in part["blocks"]]
         whole = json.dumps(_numbered(parts[0] | {"blocks": blocks}))
 
         def convert(form: str, header: str, *options: str) -> str:
-            common = ["-s", f"--metadata=title:{TITLE}", f"--variable=header-includes:{header}"]
+            common = ["-s", f"--metadata=title:{title}", f"--variable=header-includes:{header}"]
             return pypandoc.convert_text(
                 whole, form, "json", [*common, *options], verify_format=False
             )
 
-        page = convert(
-            "html5",
-            STYLE,
-            "--embed-resources",
-            f"--resource-path={name}",
-            "--mathml",
-            "--toc",
-            "--toc-depth=2",
+        style, layout = (
+            Path(__file__).with_name(f"report.{x}").read_text() for x in ("css", "typ")
         )
-        layout = (f"--variable-json={key}:{json.dumps(value)}" for key, value in PAGE.items())
-        # pandoc writes symbols under names that Typst has dropped: these, and `sect` in LAYOUT.
-        source = re.sub(
-            r"\b(dot|times|minus|dash)\.circle\b", r"\1.o", convert("typst", LAYOUT, *layout)
-        )
+        embedded = "--embed-resources", f"--resource-path={name}", "--mathml"
+        page = convert("html5", f"<style>\n{style}</style>", *embedded, "--toc", "--toc-depth=2")
+        paper = (f"--variable-json={key}:{json.dumps(value)}" for key, value in PAGE.items())
+        source = convert("typst", layout, *paper)
+        # pandoc writes symbols under names that Typst has dropped: these, and `sect` in report.typ.
+        source = re.sub(r"\b(dot|times|minus|dash)\.circle\b", r"\1.o", source)
         (scratch / "report.typ").write_text(source, encoding="utf-8")
         with atomic(folder / "report.html") as path:
             path.write_text(page, encoding="utf-8")

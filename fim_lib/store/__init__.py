@@ -1,1 +1,1 @@
-"""Profiles, stored results, and the workers that compute them."""
+"""Results that are kept: their keys, their files, and the workers that compute them."""

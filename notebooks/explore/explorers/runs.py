@@ -10,7 +10,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import fim_lib as fim
-from explorers.curves import Changes, Curves, file_curves, stored_figures
+from explorers.curves import Curves, file_curves, named_curves
 from explorers.display import Explorer, View, legend_below, panel, row
 from explorers.one_draw import CONSTRAINTS
 
@@ -33,18 +33,15 @@ TERMS = CONSTRAINTS | {
 
 
 class Runs(Explorer):
-    """The user picks a figure, some of its curves and a metric."""
+    """The user picks a dataset, some of its curves and a metric."""
 
-    def __init__(
-        self, profile: str, own_runs: Sequence[str | Path] = (), own_curves: Changes | None = None
-    ) -> None:
-        self.figures, self.own = stored_figures(profile, own_curves or {})
-        self.missing = [name for name in own_curves or {} if name not in self.own]
+    def __init__(self, profile: str, own_runs: Sequence[str | Path] = ()) -> None:
+        self.figures, self.problems = named_curves(profile)
         paths = [Path(p) for p in ([own_runs] if isinstance(own_runs, str | Path) else own_runs)]
         names = [path.name for path in paths]
         self.files = {p.name if names.count(p.name) == 1 else str(p): p for p in paths}
-        self.figures |= {OWN: {}} if own_curves or paths or not self.figures else {}
-        self.figure = widgets.Dropdown(options=list(self.figures), description="Figure")
+        self.figures |= {OWN: {}} if paths or not self.figures else {}
+        self.figure = widgets.Dropdown(options=list(self.figures), description="Dataset")
         metrics = {plotting.LABELS[name]: name for name in METRICS}
         self.metric = widgets.Dropdown(options=metrics, description="Metric")
         self.weights = widgets.Dropdown(description="Weights of")
@@ -85,9 +82,9 @@ class Runs(Explorer):
         return View(settings, numbers, panels, problems)
 
     def curves(self) -> tuple[Curves, list[str]]:
-        """The figure's curves and then the user's, and why any of the user's is missing."""
-        own = dict(self.own)
-        problems = [f"{name} is not stored: Study.train trains it." for name in self.missing]
+        """The dataset's curves and then the user's, and why any is missing."""
+        own: Curves = {}
+        problems = list(self.problems)
         for name, path in self.files.items():
             try:
                 own |= file_curves(path.expanduser(), name)

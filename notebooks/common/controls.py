@@ -65,33 +65,22 @@ CONTROLS = {
 }
 
 
-def untrained(run: fim.Run) -> fim.Run:
-    """The run with each seed's first weights."""
-    seeds, training = run.dataset.seed.values.tolist(), run.training.replace(episodes=1)
-    first = make_trainer(run.system, training, seeds, [1.0] * len(seeds), "cpu").results().weights
-    sound = xr.zeros_like(run.dataset.diverged)
-    return fim.Run(
-        run.dataset.assign(weights=(("seed", "parameter"), first.values), diverged=sound)
-    )
+def untrained(system: fim.System, channels: xr.Dataset, home: fim.System, training, seed: int):
+    """What a seed's first weights decide, before any `training` on the system `home`."""
+    first = make_trainer(home, training.replace(episodes=1), [seed], [1.0], "cpu").results()
+    first = first.rename(run="seed").assign_coords(seed=[seed])
+    return fim.Run(first.assign(diverged=("seed", [False]))).policy(seed)(system, channels)
 
 
-def unseen(study: fim.Study, label: str, methods: dict, system=None, draws=None) -> xr.Dataset:
-    """Metrics over `scheme` and the test draws: by default, twice as many as a solver's point has."""
-    case, draws = {label: system or study.system}, draws or 2 * study.draws
-    return study.sweep(case, methods, draws=draws, seed=UNSEEN).isel(case=0, drop=True)
+def no_policy(system: fim.System, channels: xr.Dataset) -> xr.Dataset:
+    """Stands for a run that diverged. Half an assignment breaks (3f), so it is never feasible."""
+    chosen = fim.random_allocation(system, channels)
+    return chosen.assign(assigned=0.5 * chosen.assigned)
 
 
-def policies_unseen(
-    study: fim.Study, label: str, run: fim.Run, misled: bool = False, **where
-) -> xr.Dataset:
-    """The same with one scheme a seed. A diverged run has no policy, and counts as infeasible."""
-    sound = [seed for seed in study.seeds if not run.history.diverged.sel(seed=seed)]
-    methods = {f"seed {seed}": run.policy(seed) for seed in sound}
-    if misled:
-        methods = {name: partial(wrong_channel, policy=one) for name, one in methods.items()}
-    table = unseen(study, label, methods or {"none": fim.random_allocation}, **where)
-    nothing = {"feasible_energy_efficiency": 0.0, "feasible": False}
-    return table.reindex(scheme=[f"seed {seed}" for seed in study.seeds], fill_value=nothing)
+def of(values: xr.Dataset, learner: str, condition: str) -> xr.Dataset:
+    """The schemes, one a seed, of a sweep whose labels are like "flat, trained, seed 0"."""
+    return values.isel(scheme=values.scheme.str.startswith(f"{learner}, {condition}, seed").values)
 
 
 def share(values: xr.DataArray, best: xr.DataArray) -> xr.Dataset:
@@ -99,14 +88,3 @@ def share(values: xr.DataArray, best: xr.DataArray) -> xr.Dataset:
     if values.sizes.get("scheme", 1) > 1:
         return fim.statistics.ratio_interval(values.mean("draw"), best.mean(), "scheme")
     return fim.statistics.ratio_interval(values.squeeze(drop=True), best.squeeze(drop=True))
-
-
-def learners(study: fim.Study) -> dict[str, dict]:
-    """The learned methods, as curves. All train on a new draw in each episode."""
-    each = {
-        "flat": {"episodes": study.profile.ablation_episodes},
-        "shared": {"networks": "shared"},
-        "shared, own users and powers": {"networks": "shared", "actions": "matched"},
-        "unfolded": {"agent": "unfolded"},
-    }
-    return {label: changes | {"protocol": "fresh"} for label, changes in each.items()}

@@ -8,7 +8,7 @@ ARRAYS = {"FIM": {}, "rigid": {"morphing_range_wavelengths": 0}}
 SURFACES = {"STAR": "star", "split": "split", "D-RIS": "reflect", "no RIS": "none"}
 
 
-def best_found(study: fim.Study, changes: dict, over: str) -> xr.DataArray:
+def best_found(study: fim.Study, changes: dict, over: str, name: str) -> xr.DataArray:
     """The best EE found for each of `changes`, with each array and surface, on paired draws."""
     systems = {
         (value, array, surface): study.system.replace(ris=ris, **shape, **change)
@@ -16,5 +16,5 @@ def best_found(study: fim.Study, changes: dict, over: str) -> xr.DataArray:
         for array, shape in ARRAYS.items()
         for surface, ris in SURFACES.items()
     }
-    result = study.sweep(systems, {"solver": fim.solve}, over=(over, "array", "surface"))
+    result = study.sweep(systems, {"solver": fim.solve}, (over, "array", "surface"), name=name)
     return result.feasible_energy_efficiency.sel(scheme="solver", drop=True)

@@ -12,7 +12,7 @@ from fim_lib.learning.settings import Training
 from fim_lib.model.settings import Settings, refuse_unknown
 from fim_lib.model.system import System
 
-SHIPPED = Path(__file__).parents[1] / "params"  # Where an installed copy has params/.
+SHIPPED = Path(__file__).parent / "params"  # Where an installed copy has params/.
 
 
 class Profile(Settings):

@@ -1,0 +1,1 @@
+"""What several notebooks share. Each folder of notebooks has a link to it."""
