@@ -11,7 +11,7 @@ import pytest
 import reference
 import xarray as xr
 from explorers import curves
-from explorers.morphing import Morphing
+from explorers.morphing import Morphing, lacking_shapes, preset
 from explorers.runs import Runs, distinct_looks
 from explorers.splitting import Splitting
 
@@ -22,6 +22,16 @@ ROOT = Path(__file__).parents[1]
 
 def numbers(view):
     return {k.rstrip(":"): float(x) for k, _, x in (text.rpartition(" ") for text in view.numbers)}
+
+
+def reasons(explorer):
+    """The sentence under each control that has one, by the control's label."""
+    cells = explorer.cells.values()
+    return {cell.control.description: cell.reason.value for cell in cells if cell.reason.value}
+
+
+def greyed(explorer):
+    return {control.description for control in explorer.cells if control.disabled}
 
 
 def water_filled(system, rows):
@@ -57,6 +67,76 @@ def test_a_surface_by_hand_scores_as_the_equations_say():
     view = explorer.update(None)
     assert numbers(view)["yours"] == pytest.approx(water_filled(system, rows), abs=1e-3)
     assert not view.problems and "(3g)" in view.note
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 1), (1, 2), (1, 3), (2, 2), (3, 2), (4, 4), (8, 8)])
+def test_the_shapes_on_offer_differ_and_fill_the_range(size):
+    system = fim.System(antennas_x=size[0], antennas_z=size[1])
+    offered = {"ramp", "saddle", "dome"} - lacking_shapes(system).keys()
+    heights = [preset(system, name) for name in offered]
+    assert all((height.min(), height.max()) == (0, 1) for height in heights)
+    assert len({tuple(height) for height in heights}) == len(offered)
+    assert ("dome" in offered) == (max(size) > 2)
+
+
+def test_morphing_says_what_an_array_cannot_do():
+    explorer = Morphing("smoke")
+    explorer.array.value = (3, 3)
+    explorer.shape.value = "dome"
+    dome = [0, 0.5, 0, 0.5, 1, 0.5, 0, 0.5, 0]
+    assert [slider.value for slider in explorer.heights[:9]] == dome
+    assert not reasons(explorer)
+
+    explorer.array.value = (2, 2)
+    assert "dome" not in explorer.shape.options and "shape: flat" in explorer.picture.value
+    assert reasons(explorer) == {"Shape": "A dome needs 3 antennas in a row."}
+    explorer.redraw(explorer.optimise)
+    assert "Optimise" not in reasons(explorer)
+    explorer.redraw(explorer.optimise)
+    assert reasons(explorer)["Optimise"] == "It found nothing better."
+
+    explorer.reach.value = 0
+    assert greyed(explorer) == {"Shape", "Optimise", *(f"Height {m}" for m in range(4))}
+    assert reasons(explorer) == dict.fromkeys(greyed(explorer), "Needs a range above 0.")
+    explorer.reach.value = 1
+    assert not greyed(explorer) and "shape: best found" in explorer.picture.value
+    assert "by hand" in lacking_shapes(fim.System(antennas_x=8, antennas_z=8))
+
+
+def test_splitting_greys_what_a_ris_lacks_and_says_why():
+    explorer, splits = Splitting("smoke"), {f"Split {k}" for k in range(4)}
+    lacking = {
+        "reflect": splits | {f"Transmit {k}" for k in range(4)},
+        "split": splits | {"Reflect 0", "Reflect 1", "Transmit 2", "Transmit 3"},
+        "none": {"Power gain", "Optimise"},
+        "star": set(),
+    }
+    for kind, expected in lacking.items():
+        explorer.kind.value = kind
+        assert greyed(explorer) == expected
+        assert all("Idle" not in reasons(explorer)[name] for name in expected)
+
+
+@pytest.mark.parametrize("users_transmit", [0, 2])
+def test_a_phase_is_called_idle_exactly_if_it_changes_nothing(users_transmit, tmp_path):
+    def efficiency():
+        return draw.efficiency(explorer.allocation(draw))
+
+    system = f"{{users_transmit: {users_transmit}, blockage_db: 60}}"
+    (profile := tmp_path / "other.yaml").write_text(f"system: {system}")
+    explorer = Splitting(str(profile))
+    explorer.splits[0].value = 0
+    explorer.splits[1].value = 1
+    said, draw = reasons(explorer), explorer.solved(explorer.system, 0)
+    assert said["Reflect 0"] == "Idle: the element reflects nothing."
+    assert said["Transmit 1"] == "Idle: the element transmits nothing."
+    for phase in explorer.phases:
+        phase.unobserve_all()  # It is scored here, with no redraw.
+        before = efficiency()
+        phase.value = 1
+        assert (efficiency() == pytest.approx(before, rel=1e-12)) == (phase.description in said)
+    explorer.gain.value = 0
+    assert list(reasons(explorer).values()) == ["Idle: the power gain is 0."] * 12
 
 
 def test_optimise_keeps_a_shape_that_beats_the_solver(monkeypatch):
@@ -182,6 +262,23 @@ def test_own_runs_are_listed_whole_or_with_the_reason_why_not(study, tmp_path):
     assert len(view.panels[0].axes[0].get_legend().get_texts()) == 6  # with "best found"
     causes = ["DDPG is not stored", "channels.nc holds no training run", "absent.nc"]
     assert all(cause in text for cause, text in zip(causes, view.problems, strict=True))
+
+
+def test_runs_says_why_a_control_is_greyed(study, tmp_path):
+    explorer = Runs("smoke")
+    assert greyed(explorer) == reasons(explorer).keys() == {"Metric", "Weights of", "Curves"}
+    history = study.run(seeds=[0]).history
+    files = [tmp_path / "whole.nc", tmp_path / "bare.nc"]
+    fim.save(history, files[0])
+    fim.save(history.drop_vars("reward_weight"), files[1])
+    explorer = Runs("smoke", files)
+    explorer.figure.value = "Your own runs"
+    assert not greyed(explorer) and not reasons(explorer)
+    explorer.picked.value = ["bare.nc (yours)"]
+    assert greyed(explorer) == {"Weights of"}
+    assert reasons(explorer) == {"Weights of": "No picked curve records its reward's weights."}
+    explorer.picked.value = []
+    assert greyed(explorer) == reasons(explorer).keys() == {"Metric", "Weights of"}
 
 
 def test_no_two_curves_share_a_look():

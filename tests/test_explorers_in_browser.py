@@ -165,6 +165,27 @@ def shown(box, settings):
     return {name.rstrip(":"): float(x) for name, _, x in (t.rpartition(" ") for t in texts)}
 
 
+def check_reason(control, text):
+    """The sentence shows just under the control."""
+    reason = control.locator("xpath=following-sibling::*")
+    expect(reason).to_have_text(text)
+    expect(reason).to_be_visible()
+    above, below = control.bounding_box(), reason.bounding_box()
+    assert (below["x"], below["y"]) == pytest.approx(
+        (above["x"], above["y"] + above["height"]), abs=3
+    )
+
+
+def saved_picture(page, path):
+    """The text of the still picture that Save writes."""
+    notebook_call(page, "context.save()")
+    outputs = [
+        output for cell in nbformat.read(path, 4).cells for output in cell.get("outputs", [])
+    ]
+    (still,) = [output.data["text/html"] for output in outputs if "text/html" in output.data]
+    return still
+
+
 def best_found(system, draw=0):
     channels = fim.draw_channels(system, int(draw) + 1).isel(draw=[int(draw)])
     value = fim.evaluate(system, channels, fim.solve(system, channels)).energy_efficiency.item()
@@ -211,6 +232,8 @@ class TestMorphing:
     def test_layout(self, page, box):
         expect(page.locator(".explorer-still")).to_be_hidden()
         check_layout(page, box)
+        shape = box.locator(".widget-dropdown", has_text="Shape")
+        check_reason(shape, "A dome needs 3 antennas in a row.")
 
     def test_a_redraw_is_marked_and_can_be_interrupted(self, page, box, home):
         with held(home):
@@ -260,12 +283,24 @@ class TestMorphing:
         after = shown(box, "shape: best found")
         assert after["yours"] == after["best found"] >= max(by_hand.values())
 
-    def test_a_reloaded_page_keeps_a_live_picture(self, page, box):
+    def test_a_reloaded_page_is_live_and_saves_what_it_shows(self, page, box, home):
+        path = home / "fim_morphing.ipynb"
         notebook_call(page, "context.save()")
+        unsaved = slide(box, "Draw", 0.2)
+        shown(box, f"draw {unsaved},")
         page.reload()
+        shown(box, f"draw {unsaved},")
+        expect(page.locator(".explorer-still")).to_contain_text(f"draw {unsaved},")
+        assert f"draw {unsaved}," in saved_picture(page, path)
+
         draw = slide(box, "Draw", 0.45)
         shown(box, f"draw {draw},")
         expect(page.locator(".explorer-still")).to_be_hidden()
+        saved = saved_picture(page, path)
+        assert f"draw {draw}," in saved
+        assert all(picture.get_attribute("src") in saved for picture in box.locator("img").all())
+        notebook_call(page, "sessionContext.shutdown()")
+        check_still(page, f"channel draw {draw},")
 
 
 def test_a_still_picture_stands_in_whenever_the_kernel_is_gone(page):
@@ -312,12 +347,14 @@ def test_splitting_shows_what_each_ris_does(page):
         kind.select_option(label="reflect only")
         shown(box, "reflect only, reflected share 1.00")
         expect(splits).to_have_text(["1.00"] * 4)
+        check_reason(box.locator(".widget-slider", has_text="Split 3"), "Fixed by “reflect only”.")
         kind.select_option(label="half and half")
         optimise.click()
         expect(splits).to_have_text(["0.00", "0.00", "1.00", "1.00"])
         kind.select_option(label="none")
         assert shown(box, "No RIS")["yours"] == best_found(fim.System(ris="none"))
         expect(optimise).to_be_disabled()
+        check_reason(optimise, "Needs a RIS.")
         expect(
             box.locator(".widget-slider", has_text="Power gain").locator("[disabled]")
         ).to_be_attached()

@@ -6,22 +6,26 @@ import io
 import textwrap
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ipywidgets as widgets
+from anywidget import AnyWidget
 from IPython.display import DisplayHandle
 from IPython.display import display as show_output
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from traitlets import Dict, Unicode
 
 STYLE = f"<style>{Path(__file__).with_name('style.css').read_text(encoding='utf-8')}</style>"
 PIXELS_PER_INCH = 112  # on screen, where it makes the house style's 7 pt labels 11 px tall
 HEIGHT = 2.2  # of a panel, in inches
 STILL = "This is a still picture. For the controls, choose Run ▸ Run All Cells in JupyterLab."
+
+Reasons = Mapping[widgets.Widget, str]  # controls, and the sentence to show under each
 
 
 class View(NamedTuple):
@@ -32,6 +36,30 @@ class View(NamedTuple):
     panels: Sequence[Figure] = ()
     problems: Sequence[str] = ()
     note: str = ""
+    greyed: Reasons = {}  # the controls that cannot be used, and why
+    idle: Reasons = {}  # those that can, but do less than one would expect, and why
+
+
+class Cell(widgets.VBox):
+    """A control, with a line under it for the reason why it is greyed or idle."""
+
+    def __init__(self, control: widgets.Widget) -> None:
+        self.control = control
+        self.reason = widgets.Label().add_class("explorer-reason")
+        super().__init__([control, self.reason])
+
+    def follow(self, view: View) -> None:
+        """Grey the control or free it, and say why."""
+        self.control.disabled = self.control in view.greyed
+        self.reason.value = view.greyed.get(self.control) or view.idle.get(self.control, "")
+
+
+class StillPicture(AnyWidget):
+    """The output that follows a live explorer, and that Save keeps. See still.js."""
+
+    _esm = Path(__file__).with_name("still.js").read_text(encoding="utf-8")
+    explorer_id = Unicode().tag(sync=True)
+    data = Dict().tag(sync=True)
 
 
 @cache
@@ -85,7 +113,8 @@ def slider(label: str, value: float, low: float, high: float, step: float) -> An
 
 def row(*controls: widgets.Widget, title: str = "") -> widgets.Box:
     """Controls side by side, on as many lines as the window needs."""
-    return widgets.Box([widgets.Label(title)] * bool(title) + [*controls]).add_class("explorer-row")
+    heading = [widgets.Label(title)] if title else []
+    return widgets.Box([*heading, *map(Cell, controls)]).add_class("explorer-row")
 
 
 def image(figure: Figure) -> str:
@@ -112,20 +141,22 @@ class Explorer:
     """Controls, and the `View` that `update` makes of them."""
 
     def __init__(self, rows: Sequence[widgets.Box]) -> None:
-        self.controls = [c for box in rows for c in box.children if type(c) is not widgets.Label]
+        self.cells = {c.control: c for box in rows for c in box.children if isinstance(c, Cell)}
         self.picture, self.status = widgets.HTML(), widgets.Label().add_class("explorer-status")
         again = widgets.Button(description="Redraw")
         foot = widgets.HBox([again, self.status]).add_class("explorer-foot")
         parts = [widgets.HTML(STYLE).add_class("explorer-style"), *rows, self.picture, foot]
         self.box = widgets.VBox(parts).add_class("explorer")
         self._drawing = False
-        self._still: DisplayHandle | None = None
-        for control in [*self.controls, again]:
+        self._still = StillPicture(explorer_id=self.box.model_id)
+        self._output: DisplayHandle | None = None
+        for control in [*self.cells, again]:
             if isinstance(control, widgets.Button):
                 self._on_click(control)
             else:
                 control.observe(lambda change: self.redraw(change.owner), "value")
-        self.picture.add_class("explorer-view").value = as_html(self.update(None))
+        self.picture.add_class("explorer-view")
+        self._present(self.update(None))
 
     def update(self, changed: widgets.Widget | None) -> View:
         """The view for the controls as they stand. It may move them, which starts no redraw."""
@@ -134,10 +165,9 @@ class Explorer:
     def show(self) -> None:
         """Show the live explorer, and the still picture that replaces it when its kernel is gone."""
         show_output(self.box._repr_mimebundle_() | {"text/plain": ""}, raw=True)
-        self._still = show_output(self._still_picture(), raw=True, display_id=True)
-        atexit.register(
-            self.box.close
-        )  # JupyterLab tells widgets of a restart, but not a shutdown.
+        self._output = show_output(self._still.data, raw=True, display_id=True)
+        # JupyterLab tells widgets of a restart, but not of a shutdown.
+        atexit.register(self.box.close)
 
     def redraw(self, changed: widgets.Widget | None) -> None:
         """Show the new view, or else why there is none. The old one never stays."""
@@ -147,26 +177,31 @@ class Explorer:
         try:
             self._drawing, self.status.value = True, "Drawing…"
             self.box.add_class("explorer-busy")
-            self.picture.value = as_html(self.update(changed))
+            self._present(self.update(changed))
             self.status.value = f"Drawn in {time.perf_counter() - start:.2f} s"
         except (Exception, KeyboardInterrupt) as error:
             interrupted = isinstance(error, KeyboardInterrupt)
             cause = "Interrupted" if interrupted else f"{type(error).__name__}: {error}"
             problem = f"{cause.rstrip('.')}. Move a control, or press Redraw."
-            self.picture.value, self.status.value = as_html(View("", problems=[problem])), ""
-            for control in self.controls:  # One may have moved without the browser being told.
+            self._present(View("", problems=[problem]))
+            self.status.value = ""
+            for control in self.cells:  # One may have moved without the browser being told.
                 control.send_state()
             if not interrupted:
                 traceback.print_exc()  # to JupyterLab's log console
         finally:
             self._drawing = False
             self.box.remove_class("explorer-busy")
-        if self._still:
-            self._still.update(self._still_picture(), raw=True)
 
-    def _still_picture(self) -> dict[str, str]:
+    def _present(self, view: View) -> None:
+        """Put a view in the live explorer and in its still picture."""
+        self.picture.value = as_html(view)
+        for cell in self.cells.values():
+            cell.follow(view)
         still = f'<div class="explorer-still"><p><i>{STILL}</i></p>{self.picture.value}</div>'
-        return {"text/html": still + STYLE, "text/plain": STILL}
+        self._still.data = {"text/html": still + STYLE, "text/plain": STILL}
+        if self._output:  # for the front ends in which still.js finds no notebook
+            self._output.update(self._still.data, raw=True)
 
     def _on_click(self, button: widgets.Button) -> None:
         """Act on a click only after a round trip to the browser.

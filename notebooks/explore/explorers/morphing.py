@@ -10,11 +10,12 @@ from matplotlib.figure import Figure
 
 import fim_lib as fim
 from explorers.display import Explorer, View, legend_above, panel, row, slider
-from explorers.one_draw import Draw, ideal, verdict
+from explorers.one_draw import DECIMALS, NO_BETTER, Draw, ideal, verdict
 from fim_lib.model import physics
 
 BLUE, RED = fim.plotting.COLOURS[:2]
 SLIDERS = 16  # Larger arrays are shaped by the presets alone.
+SHAPES = ["flat", "ramp", "saddle", "dome", "best found", "by hand"]
 
 
 class Morphing(Explorer):
@@ -26,8 +27,7 @@ class Morphing(Explorer):
         sizes = dict.fromkeys([(system.antennas_x, system.antennas_z), (3, 3), (4, 4), (8, 8)])
         arrays = {f"{x} × {z}": (x, z) for x, z in sizes}
         self.array = widgets.Dropdown(options=arrays, description="Array")
-        shapes = ["flat", "ramp", "saddle", "dome", "best found", "by hand"]
-        self.shape = widgets.Dropdown(options=shapes, description="Shape")
+        self.shape = widgets.Dropdown(options=SHAPES, description="Shape")
         reach = system.morphing_range_wavelengths
         self.reach = slider("Range (λ)", reach, 0, max(2, reach), 0.05)
         self.draw = slider("Draw", 0, 0, 99, 1)
@@ -43,14 +43,18 @@ class Morphing(Explorer):
             antennas_x=x, antennas_z=z, morphing_range_wavelengths=self.reach.value
         )
         sliders = self.heights[: system.antennas] if system.antennas <= SLIDERS else []
+        lacking = lacking_shapes(system)
+        self.offer_shapes([name for name in SHAPES if name not in lacking])
         if changed in sliders:
             self.shape.value = "by hand"
-        elif self.shape.value == "by hand" and (changed is self.array or not sliders):
+        elif self.shape.value == "by hand" and changed is self.array:
             self.shape.value = "flat"
         draw = self.solved(system, self.draw.value)
         rigid = self.solved(system.replace(morphing_range_wavelengths=0), self.draw.value)
+        idle = {self.shape: " ".join(lacking.values())}
         if changed is self.optimise:
-            draw.optimise(with_heights(draw, rigid, self.height(draw)))
+            if not draw.optimise(with_heights(draw, rigid, self.height(draw))):
+                idle[self.optimise] = NO_BETTER
             self.shape.value = "best found"
         height = self.height(draw)
         self.move_sliders(sliders, height)
@@ -58,7 +62,17 @@ class Morphing(Explorer):
             f"{x} × {z} array, range {self.reach.value:g} λ, channel draw "
             f"{self.draw.value}, shape: {self.shape.value}. Energy efficiency in bit/J/Hz:"
         )
-        return view(settings, draw, rigid, with_heights(draw, rigid, height))
+        stuck = [] if self.reach.value else [self.shape, self.optimise, *sliders]
+        greyed = dict.fromkeys(stuck, "Needs a range above 0.")
+        shown = view(settings, draw, rigid, with_heights(draw, rigid, height))
+        return shown._replace(greyed=greyed, idle=idle)
+
+    def offer_shapes(self, names: list[str]) -> None:
+        """List these shapes. The chosen one stays if it is among them."""
+        if list(self.shape.options) != names:
+            chosen = self.shape.value
+            self.shape.options = names
+            self.shape.value = chosen if chosen in names else "flat"
 
     def height(self, draw: Draw) -> np.ndarray:
         """The chosen shape in wavelengths, (M,)."""
@@ -67,19 +81,43 @@ class Morphing(Explorer):
             return draw.best.height.values[0]
         if self.shape.value == "by hand":
             return np.minimum([one.value for one in self.heights[: draw.system.antennas]], reach)
-        x, z = (p.numpy() / (p.max().item() or 1) for p in physics.antenna_positions(draw.system))
-        dome = 2 * (x - x**2 + z - z**2)
-        shapes = {"flat": 0 * x, "ramp": x, "saddle": x + z - 2 * x * z, "dome": dome}
-        return reach * shapes[self.shape.value]
+        return reach * preset(draw.system, self.shape.value)
 
     def move_sliders(self, sliders: list[widgets.FloatSlider], height: np.ndarray) -> None:
         """Show one slider for each antenna, at its height."""
         self.by_hand.layout.display = None if sliders else "none"
         for one in self.heights:
-            one.layout.display = None if one in sliders else "none"
+            self.cells[one].layout.display = None if one in sliders else "none"
         for one, value in zip(sliders, height, strict=False):
-            one.max, one.value, one.disabled = self.reach.value or 1, value, not self.reach.value
-        self.optimise.disabled = not self.reach.value
+            one.max = self.reach.value or 1
+            one.value = value
+
+
+def lacking_shapes(system: fim.System) -> dict[str, str]:
+    """The shapes that this array cannot take, and why."""
+    short, long = sorted([system.antennas_x, system.antennas_z])
+    lacking = {}
+    if long < 2:
+        lacking["ramp"] = "A ramp needs 2 antennas."
+    if short < 2:
+        lacking["saddle"] = "A saddle needs 2 × 2 antennas."
+    if long < 3:
+        lacking["dome"] = "A dome needs 3 antennas in a row."
+    if system.antennas > SLIDERS:
+        lacking["by hand"] = f"By hand needs {SLIDERS} antennas or fewer."
+    return lacking
+
+
+def preset(system: fim.System, name: str) -> np.ndarray:
+    """A shape as shares of the range, (M,). Unless it is flat, it reaches from 0 to 1."""
+    x, z = (p.numpy() / (p.max().item() or 1) for p in physics.antenna_positions(system))
+    height = {
+        "flat": 0 * x,
+        "ramp": x if system.antennas_x > 1 else z,
+        "saddle": x + z - 2 * x * z,
+        "dome": x * (1 - x) + z * (1 - z),
+    }[name]
+    return height / (height.max() or 1)
 
 
 def with_heights(draw: Draw, rigid: Draw, height: np.ndarray) -> xr.Dataset:
@@ -92,9 +130,9 @@ def with_heights(draw: Draw, rigid: Draw, height: np.ndarray) -> xr.Dataset:
 def view(settings: str, draw: Draw, rigid: Draw, mine: xr.Dataset) -> View:
     metrics = draw.evaluate(mine)
     numbers = [
-        f"yours {metrics.energy_efficiency.item():.3f}",
-        f"rigid {rigid.best_efficiency:.3f}",
-        f"best found {draw.best_efficiency:.3f}",
+        f"yours {metrics.energy_efficiency.item():.{DECIMALS}f}",
+        f"rigid {rigid.best_efficiency:.{DECIMALS}f}",
+        f"best found {draw.best_efficiency:.{DECIMALS}f}",
     ]
     panels = [shape(draw.system, mine), pattern(draw, mine), gains(draw, rigid, mine)]
     return View(settings, numbers, panels, *verdict(metrics))

@@ -16,6 +16,9 @@ IDEAL = [
     "coupled_phases",
 ]
 
+DECIMALS = 3  # of the energy efficiencies that are shown
+NO_BETTER = "It found nothing better."  # under Optimise, when a click leaves the EE as it was
+
 CONSTRAINTS = {
     "sic": "users can cancel interference",
     "users_per_subcarrier": "no subcarrier has too many users",
@@ -54,14 +57,15 @@ class Draw:
         surfaces = xr.Dataset({"height": height, "scattering": scattering})
         return fim.closed_form(self.system, self.channels, surfaces)
 
-    def optimise(self, start: xr.Dataset) -> None:
-        """Search on from `start`, so that `best` is at least as good as it.
+    def optimise(self, start: xr.Dataset) -> bool:
+        """Search on from `start`, so that `best` is at least as good. Say whether it is better.
 
         `best` already holds the result of a full search, so this one needs little effort.
         """
         found = fim.solve(self.system, self.channels, effort=0.1, start=start)
         self.best = max(self.best, found, key=self.efficiency)
         self.best_efficiency = self.efficiency(self.best)
+        return round(self.best_efficiency, DECIMALS) > round(self.efficiency(start), DECIMALS)
 
 
 def verdict(metrics: xr.Dataset) -> tuple[list[str], str]:

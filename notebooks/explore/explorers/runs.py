@@ -64,25 +64,30 @@ class Runs(Explorer):
             whose = self.weights.value
             self.weights.options = weighted
             self.weights.value = whose if whose in weighted else next(iter(weighted), None)
-        self.weights.disabled = not weighted
+        if not curves:
+            greyed = dict.fromkeys([self.metric, self.weights, self.picked], "Needs a stored run.")
+            hint = "No run is stored: `make figures` trains them."
+            return View(hint, problems=problems, greyed=greyed)
         if not picked:
-            hint = "Pick a curve." if curves else "No run is stored: `make figures` trains them."
-            return View(hint, problems=problems)
+            greyed = dict.fromkeys([self.metric, self.weights], "Needs a curve to be picked.")
+            return View("Pick a curve.", problems=problems, greyed=greyed)
 
+        greyed = {} if weighted else {self.weights: "No picked curve records its reward's weights."}
+        whose = self.weights.value
+        weights = [reward_weights(whose, curves[whose])] if weighted else []
         metric = self.metric.value
         if lacking := [name for name, history in picked.items() if metric not in history]:
             problems.append(f"{self.metric.label} is not recorded for {'; '.join(lacking)}.")
         picked = {name: history for name, history in picked.items() if name not in lacking}
         labels = {plotting.axis_label(one[metric]) or "" for one in picked.values()}
         if len(labels) > 1:
-            return View("", problems=[f"These cannot share an axis: {'; '.join(sorted(labels))}."])
+            problems.append(f"These cannot share an axis: {'; '.join(sorted(labels))}.")
+            return View("", panels=weights, problems=problems, greyed=greyed)
         label = labels.pop() if labels else self.metric.label
         panels = [learning(picked, metric, label, distinct_looks(curves))] if picked else []
-        if weighted:
-            panels.append(reward_weights(self.weights.value, curves[self.weights.value]))
         numbers = [f"{name}: {at_the_end(history[metric])}" for name, history in picked.items()]
         settings = f"{self.figure.value}. {label}, over the last tenth of training:"
-        return View(settings, numbers, panels, problems)
+        return View(settings, numbers, panels + weights, problems, greyed=greyed)
 
     def curves(self) -> tuple[Curves, list[str]]:
         """The figure's curves and then the user's, and why any of the user's is missing."""

@@ -9,12 +9,14 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import fim_lib as fim
-from explorers.display import Explorer, View, legend_above, panel, row, slider
-from explorers.one_draw import Draw, ideal, verdict
+from explorers.display import Explorer, Reasons, View, legend_above, panel, row, slider
+from explorers.one_draw import DECIMALS, NO_BETTER, Draw, ideal, verdict
 from fim_lib.model import surface
 
 BLUE, RED, GREEN = fim.plotting.COLOURS[:3]
 KINDS = {"STAR": "star", "reflect only": "reflect", "half and half": "split", "none": "none"}
+SIDES = ("transmit", "reflect")  # in the order of Φ's sectors
+SPLIT_STEP = 0.001  # of a slider; a smaller share than this counts as none
 
 
 class Splitting(Explorer):
@@ -29,17 +31,18 @@ class Splitting(Explorer):
         self.gain, self.draw = slider("Power gain", 1, 0, 2, 0.05), slider("Draw", 0, 0, 99, 1)
         self.optimise = widgets.Button(description="Optimise", button_style="primary")
         elements = range(system.ris_elements)
-        self.splits = [slider(f"Split {k}", 0.5, 0, 1, 0.001) for k in elements]
+        self.splits = [slider(f"Split {k}", 0.5, 0, 1, SPLIT_STEP) for k in elements]
         self.phases = [
-            slider(f"{side} {k}", 0, -180, 180, 0.1)
-            for side in ("Transmit", "Reflect")
+            slider(f"{side.capitalize()} {k}", 0, -180, 180, 0.1)
+            for side in SIDES
             for k in elements
         ]
         self.star_splits = [0.5 for _ in elements]  # kept while another RIS fixes the sliders
+        transmit, reflect = self.phases_by_side()
         self.by_hand = [
             row(*self.splits, title="Share of the power that each element reflects"),
-            row(*self.phases[: len(elements)], title="Phase on either side, in degrees"),
-            row(*self.phases[len(elements) :]),
+            row(*transmit, title="Phase on either side, in degrees"),
+            row(*reflect),
         ]
         top = row(self.kind, self.blockage, self.gain, self.draw, self.optimise)
         super().__init__([top, *self.by_hand])
@@ -50,8 +53,10 @@ class Splitting(Explorer):
             self.star_splits = [split.value for split in self.splits]
         self.follow_wiring(system)
         draw = self.solved(system, self.draw.value)
+        idle = {}
         if changed is self.optimise and system.has_ris:
-            draw.optimise(self.allocation(draw))
+            if not draw.optimise(self.allocation(draw)):
+                idle[self.optimise] = NO_BETTER
             self.move_sliders(system, draw.best.scattering.values[0, ..., 0, 0])
         metrics, best = draw.evaluate(self.allocation(draw)), draw.best_efficiency
         mine, share = metrics.energy_efficiency.item(), np.mean([s.value for s in self.splits])
@@ -64,26 +69,58 @@ class Splitting(Explorer):
             f"{ris}, direct paths blocked by {system.blockage_db:g} dB, channel draw "
             f"{self.draw.value}. Energy efficiency in bit/J/Hz:"
         )
-        numbers = [f"yours {mine:.3f}", f"best found {best:.3f}"]
-        return View(settings, numbers, panels, *verdict(metrics))
+        numbers = [f"yours {mine:.{DECIMALS}f}", f"best found {best:.{DECIMALS}f}"]
+        idle |= self.idle(system, metrics)
+        return View(settings, numbers, panels, *verdict(metrics), self.greyed(system), idle)
+
+    def greyed(self, system: fim.System) -> Reasons:
+        """The controls that this RIS does not have."""
+        if not system.has_ris:
+            return dict.fromkeys([self.gain, self.optimise], "Needs a RIS.")
+        if system.splits_energy:
+            return {}
+        greyed = dict.fromkeys(self.splits, f"Fixed by “{self.kind.label}”.")
+        wired = surface.wiring(system, 1)[..., 0, 0].tolist()
+        for side, phases, wires in zip(SIDES, self.phases_by_side(), wired, strict=True):
+            unwired = [phase for phase, wire in zip(phases, wires, strict=True) if not wire]
+            greyed |= dict.fromkeys(unwired, f"This element cannot {side}.")
+        return greyed
+
+    def idle(self, system: fim.System, metrics: xr.Dataset) -> dict[widgets.Widget, str]:
+        """The sliders that the user's EE does not depend on, as the others stand."""
+        if not self.gain.value:
+            return dict.fromkeys([*self.splits, *self.phases], "Idle: the power gain is 0.")
+        reflected = np.array([split.value for split in self.splits])
+        each_side = SIDES, self.phases_by_side(), (1 - reflected, reflected), sides(system)
+        idle = {}
+        for side, phases, shares, (*_, users) in zip(*each_side, strict=True):
+            served = metrics.rate.isel(user=users).any()
+            for phase, share in zip(phases, shares, strict=True):
+                if share < SPLIT_STEP:
+                    idle[phase] = f"Idle: the element {side}s nothing."
+                elif not served:
+                    idle[phase] = "Idle: no user on this side is served."
+        return idle
+
+    def phases_by_side(self) -> tuple[list[widgets.FloatSlider], ...]:
+        """The sliders of the transmit phases, and those of the reflect phases."""
+        return self.phases[: len(self.splits)], self.phases[len(self.splits) :]
 
     def follow_wiring(self, system: fim.System) -> None:
-        """Let the controls do only what this RIS can, and show the splits that it fixes."""
-        transmits, reflects = surface.wiring(system, 1)[..., 0, 0].tolist()
+        """Show the splits that this RIS fixes, and no element's sliders if there is no RIS."""
+        _, reflects = surface.wiring(system, 1)[..., 0, 0].tolist()
         shares = self.star_splits if system.splits_energy else reflects
         for split, share in zip(self.splits, shares, strict=True):
-            split.value, split.disabled = share, not system.splits_energy
-        for phase, wired in zip(self.phases, transmits + reflects, strict=True):
-            phase.disabled = not wired
-        self.gain.disabled = self.optimise.disabled = not system.has_ris
+            split.value = share
         for box in self.by_hand:
             box.layout.display = None if system.has_ris else "none"
 
     def move_sliders(self, system: fim.System, entries: np.ndarray) -> None:
         """Set the controls to the passive surface with the diagonals `entries`, (2, K)."""
         self.gain.value = 1
+        greyed = self.greyed(system)
         for phase, value in zip(self.phases, np.angle(entries, deg=True).flat, strict=True):
-            phase.value = phase.value if phase.disabled else value
+            phase.value = phase.value if phase in greyed else value
         if system.splits_energy:
             self.star_splits = np.minimum(abs(entries[1]) ** 2, 1).tolist()
         self.follow_wiring(system)
