@@ -270,5 +270,11 @@ class Study:
         places = joining.places(dataset, results, labels)
         key["results"] = {job.name: place for job, place in zip(jobs, places, strict=True)}
         settings = {job.work.label: job.work.description for job in jobs}
-        about = {"key": key, "settings": settings}
-        return store.keep(dataset.assign_attrs({k: json.dumps(v) for k, v in about.items()}))
+        about = dataset.attrs | {"key": key, "settings": settings}
+        # Any netCDF reader can read text and numbers, so other attributes and labels become text.
+        plain = {
+            k: v if type(v) in (str, int, float) else json.dumps(v, default=str)
+            for k, v in about.items()
+        }
+        texts = {k: v.astype(str) for k, v in dataset.coords.items() if v.dtype == object}
+        return store.keep(dataset.assign_coords(texts).assign_attrs(plain))
