@@ -10,7 +10,7 @@ import pytest
 import xarray as xr
 
 import fim_lib as fim
-from fim_lib.io.files import DamagedFileError, _commit
+from fim_lib.io.files import DamagedFileError, _commit, write
 
 
 def sample():
@@ -108,18 +108,48 @@ def test_a_later_format_is_not_mistaken_for_damage(tmp_path, monkeypatch):
         fim.load(tmp_path / "a.nc")
 
 
-def test_no_flipped_bit_in_the_heap_of_dimensions_is_misread_or_hangs(tmp_path):
-    path = tmp_path / "a.nc"
-    fim.save(sample(), path)
-    content, expected, caught = path.read_bytes(), fim.load(path), 0
+@pytest.mark.filterwarnings("ignore:Exception ignored in")  # h5netcdf closes what it did not open.
+def test_every_flipped_bit_is_named(path):
+    """This includes HDF5's heap of dimensions, which has no checksum, and on which it can hang."""
+    content = path.read_bytes()
     heap = content.index(b"GCOL")
-    for place in range(heap + 8, heap + 200, 8):
-        path.write_bytes(content[:place] + bytes([content[place] ^ 16]) + content[place + 1 :])
-        try:
-            xr.testing.assert_identical(fim.load(path), expected)
-        except DamagedFileError:
-            caught += 1
-    assert caught >= 5
+    for place in [*range(56), *range(heap, heap + 200, 8), *range(56, len(content), 97), -1]:
+        damaged = bytearray(content)
+        damaged[place] ^= 16
+        path.write_bytes(damaged)
+        with pytest.raises(DamagedFileError):
+            fim.load(path)
+
+
+@pytest.mark.filterwarnings("ignore:Exception ignored in")
+def test_hdf5s_own_checksums_guard_a_file_that_has_lost_its_digest(tmp_path):
+    fim.save(sample(), path := tmp_path / "a.nc")
+    path.write_bytes(content := path.read_bytes()[:-32])
+    xr.testing.assert_equal(fim.load(path), sample())
+    for old, new in [
+        (np.float64(2.5).tobytes(), bytes(8)),
+        (b"ller's", b"ller'z"),
+        (b"flag", b"flog"),
+    ]:
+        path.write_bytes(content.replace(old, new))
+        with pytest.raises(DamagedFileError):
+            fim.load(path)
+
+
+def test_write_gives_plain_attributes_and_the_same_small_file_each_time(tmp_path):
+    attributes = {"key": "λ" * 100_000, "empty": "", "seconds": 1.5, "draws": 3}
+    dataset = sample().assign(zeros=("step", np.zeros(100_000)), note="β", done=True)
+    dataset.attrs = attributes
+    write(dataset, path := tmp_path / "a.nc")
+    content = path.read_bytes()
+    assert len(content) < 250_000
+    with h5py.File(path) as file:
+        assert file.attrs["key"].decode() == attributes["key"]
+        assert not any(h5py.h5o.get_info(item.id).ctime for item in [file, *file.values()])
+    xr.testing.assert_identical(loaded := fim.load(path), dataset)
+    assert loaded.dtypes == dataset.dtypes
+    write(dataset, path)
+    assert path.read_bytes() == content
 
 
 def test_a_commit_is_dirty_for_edited_code_but_not_for_what_make_writes(tmp_path):

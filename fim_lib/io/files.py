@@ -1,21 +1,14 @@
-"""Datasets on disk: netCDF, written atomically, stamped with where it came from.
-
-docs/results.md describes the format.
-"""
+"""Datasets on disk: netCDF, written atomically, in the format that docs/results.md describes."""
 
 import hashlib
 import io
 import json
-import math
 import os
 import platform
-import re
 import shutil
-import struct
 import subprocess
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -41,7 +34,7 @@ def atomic(path: str | Path) -> Iterator[Path]:
     """A scratch path to write to, which replaces `path` only once it is whole and on the disk."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}.partial{path.suffix}")
+    scratch = path.with_name(f".{path.stem}.{os.urandom(4).hex()}.partial{path.suffix}")
     try:
         yield scratch
         with scratch.open("rb+") as written:
@@ -57,22 +50,18 @@ def _commit(root: Path) -> str:
     def git(*arguments: str) -> bytes:
         return subprocess.run(["git", *arguments], cwd=root, capture_output=True).stdout
 
-    def edited(name: str) -> bool:
-        if not name.endswith(".ipynb"):
-            return True
-        try:
-            both = git("show", f"HEAD:{name}"), (root / name).read_bytes()
-            then, now = (["".join(c["source"]) for c in json.loads(one)["cells"]] for one in both)
-        except (OSError, ValueError):
-            return True
-        return then != now
+    def code(notebook: bytes) -> list[str]:
+        return ["".join(cell["source"]) for cell in json.loads(notebook)["cells"]]
 
-    if not (root / ".git").exists() or not shutil.which("git"):
+    known = (root / ".git").exists() and shutil.which("git")
+    if not known or not (commit := git("describe", "--always", "--abbrev=12").decode().strip()):
         return "unknown"
-    commit = git("describe", "--always", "--abbrev=12").decode().strip()
     changed = git("diff", "--name-only", "-z", "HEAD", "--", ":!results", ":!reports")
-    dirty = any(map(edited, os.fsdecode(changed).split("\0")[:-1]))
-    return commit + "-dirty" * dirty or "unknown"
+    names = os.fsdecode(changed).split("\0")[:-1]
+    with suppress(OSError, ValueError, KeyError, TypeError):  # The file is not a notebook.
+        if all(code(git("show", f"HEAD:{n}")) == code((root / n).read_bytes()) for n in names):
+            return commit
+    return f"{commit}-dirty"
 
 
 @cache
@@ -83,39 +72,36 @@ def provenance() -> dict[str, str]:
     return {"versions": json.dumps(versions), "commit": _commit(Path(__file__).parents[2])}
 
 
-def _checked(attribute: Any) -> Any:
-    """Text as a string of fixed length, the only kind that HDF5's checksums cover."""
-    if not isinstance(attribute, str) or not attribute:
-        return attribute
-    return np.array(text := attribute.encode(), h5py.string_dtype(length=len(text)))
-
-
-class _CheckedStore(xr.backends.H5NetCDFStore):
-    """Writes all text attributes `_checked`, also those that xarray adds, such as a bool's type."""
-
-    def encode(self, variables: Any, attributes: Any) -> Any:
-        variables, attributes = super().encode(variables, attributes)
-        for attrs in [attributes, *(variable.attrs for variable in variables.values())]:
-            attrs.update({name: _checked(value) for name, value in attrs.items()})
-        return variables, attributes
-
-
-def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
-    """Write a dataset, a named array or a Run. An existing file survives any failure."""
+def as_dataset(result: xr.Dataset | xr.DataArray | Run) -> xr.Dataset:
+    """Any result as a dataset, with the versions and the commit if it has none."""
     dataset = result.dataset if isinstance(result, Run) else result
     if isinstance(dataset, xr.DataArray):
         dataset = dataset.to_dataset(name=dataset.name or "value")
     if not isinstance(dataset, xr.Dataset):
-        raise TypeError(f"save takes an xarray.Dataset or a Run, not {type(result).__name__}")
+        raise TypeError(f"expected an xarray.Dataset or a Run, not {type(result).__name__}")
+    return dataset.assign_attrs(provenance() | dataset.attrs)
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    plain = isinstance(value, str)
+    return value if plain else json.dumps(value, default=lambda other: np.asarray(other).tolist())
+
+
+def save(result: xr.Dataset | xr.DataArray | Run, path: str | Path) -> None:
+    """Write a dataset, a named array or a Run. An existing file survives any failure."""
+    dataset = as_dataset(result)
     # netCDF has no attribute for True, None or a mapping, so all go into one as JSON.
-    attributes = {**provenance(), **dataset.attrs, "format_version": FORMAT_VERSION}
-    as_json = json.dumps(attributes, default=lambda value: np.asarray(value).tolist())
-    write(dataset.drop_attrs(deep=False).assign_attrs(attributes=as_json), path, compress_below=1e7)
+    dataset.attrs = {"attributes": as_text(dataset.attrs | {"format_version": FORMAT_VERSION})}
+    write(dataset, path, compress_below=1e7)
 
 
-def write(dataset: xr.Dataset, path: str | Path, compress_below: float = math.inf) -> None:
+def write(dataset: xr.Dataset, path: str | Path, compress_below: float = np.inf) -> None:
     """Write a dataset whose attributes are text or numbers. `compress_below` is in bytes."""
     stored, encoding = dataset.drop_encoding().assign_attrs(format_version=FORMAT_VERSION), {}
+    for name, value in dataset.attrs.items():
+        if isinstance(value, str) and (text := value.encode()):  # Checksums need a fixed length.
+            stored.attrs[name] = np.array(text, h5py.string_dtype(length=len(text)))
     for name, variable in dataset.variables.items():
         if variable.dtype.kind == "c":
             parts = np.stack([variable.values.real, variable.values.imag], -1)
@@ -130,40 +116,26 @@ def write(dataset: xr.Dataset, path: str | Path, compress_below: float = math.in
     # HDF5 copes badly with a full disk, so it writes to memory and Python writes the file.
     # `to_netcdf` would take a lock on any Dask cluster that the user has open.
     content = io.BytesIO()
-    with _CheckedStore.open(content, mode="w", lock=False, driver_kwds=LAYOUT) as netcdf:
+    netcdf = xr.backends.H5NetCDFStore.open(content, "w", lock=False, driver_kwds=LAYOUT)
+    with netcdf:
         stored.dump_to_store(netcdf, encoding=encoding)
     with atomic(path) as scratch:
-        scratch.write_bytes(content.getbuffer())
-
-
-def _require_sound_heaps(content: bytes) -> None:
-    """HDF5's global heaps have no checksum, and it loops for ever on an entry of no length."""
-    for heap in re.finditer(b"GCOL\x01\0\0\0", content):
-        place = heap.start() + 16
-        end = heap.start() + struct.unpack_from("<Q", content, heap.end())[0]
-        while place + 16 <= end:
-            index, size = struct.unpack_from("<H6xQ", content, place)
-            step = 16 + size + -size % 8 if index else size  # Entry 0 is the free space.
-            if not 16 <= step <= end - place:
-                raise ValueError("a heap is broken")
-            place += step
+        scratch.write_bytes(content.getvalue() + hashlib.sha256(content.getvalue()).digest())
 
 
 def load(path: str | Path) -> xr.Dataset:
     """Read what `save` or `write` wrote, whole and into memory. No code in a file is ever run."""
     content = Path(path).read_bytes()
     try:
-        # Format 1 has a SHA-256 after the end that HDF5 records, until another tool rewrites it.
+        # A SHA-256 follows the end that HDF5 records, until another tool rewrites the file.
         end = int.from_bytes(content[28:36] if content[8] else content[40:48], "little")
         if len(content) == end + 32 and hashlib.sha256(content[:end]).digest() != content[end:]:
             raise ValueError("its checksum is wrong")
-        _require_sound_heaps(content)
         stored = xr.load_dataset(io.BytesIO(content), engine="h5netcdf", decode_timedelta=False)
         written_as = stored.attrs.pop("format_version")
         attributes = json.loads(stored.attrs.pop("attributes", "{}")) | stored.attrs
     except Exception as error:  # HDF5 reports a wrong checksum in many ways.
-        message = f"{path} is damaged, or was not written by fim_lib.save ({error!r})"
-        raise DamagedFileError(message) from error
+        raise DamagedFileError(f"{path} is damaged, or not from fim_lib ({error!r})") from error
     if written_as > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {written_as}: upgrade fim-lib to read it")
     dataset = stored.drop_encoding()

@@ -13,29 +13,12 @@ from fim_lib.analysis.summary import summarise
 from fim_lib.io.files import atomic
 from fim_lib.model.system import System
 
-ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": "$|$",
-    "[": "{[}",  # At the start of a row, [ and * would belong to the \\ before it.
-    "*": "{*}",
-}
-# A setting's name ends in its unit.
-UNITS = {
-    "_dbm_hz": "dBm/Hz",
-    "_dbm": "dBm",
-    "_hz": "Hz",
-    "_db": "dB",
-    "_w": "W",
-    "_m": "m",
-    "_wavelengths": r"$\lambda$",
-    "_deg": "°",
-    "_s": "s",
-    "": "",
-}
+ESCAPES = {character: unicode_to_latex(character) for character in "&%$#_{}\\~^<>"}
+ESCAPES |= {"|": "$|$", "[": "{[}", "*": "{*}"}  # A row's first [ or * would belong to \\.
+# A setting's name ends in its unit, most often in lower case.
+SPELT = "dBm/Hz", "dBm", "Hz", "dB", "W", "m", "s"
+UNITS = {f"_{unit.lower().replace('/', '_')}": unit for unit in SPELT}
+UNITS |= {"_wavelengths": r"$\lambda$", "_deg": "°", "": ""}
 WORDS = {"ris": "RIS", "bs": "BS", "sic": "SIC"}
 
 
@@ -66,9 +49,7 @@ def _value(value: Any) -> str:
         return {None: "--", True: "yes", False: "no"}[value]
     if isinstance(value, tuple | list):
         return f"({', '.join(map(_value, value))})"
-    if not isinstance(value, int | float):
-        return latex_label(value)
-    return _number(value, ".12g")
+    return _number(value, ".12g") if isinstance(value, int | float) else latex_label(value)
 
 
 def _system_rows(system: System) -> list[list[str]]:
@@ -92,21 +73,15 @@ def _comparison_rows(summary: pd.DataFrame) -> list[list[str]]:
     largest = summary[metric].abs().where(lambda size: size < math.inf).max()
     decimals = 3 - math.floor(math.log10(largest)) if largest > 0 else 2
     style = f".{max(0, decimals)}f" if -3 < decimals < 7 else ".3e"  # Four significant digits.
-    header = [
-        *("Method" if name == "scheme" else name for name in summary.index.names),
-        f"{title} [95% interval]",
-        f"Difference from {summary['baseline'].iloc[0]}",
-        "Share of optimum (%)",
-        "Feasible (%)",
-        "Time per draw (ms)",
-    ]
-    return [list(map(latex_label, header))] + [
+    names = ["Method" if name == "scheme" else name for name in summary.index.names]
+    names += [f"{title} [95% interval]", f"Difference from {summary['baseline'].iloc[0]}"]
+    names += ["Share of optimum (%)", "Feasible (%)", "Time per draw (ms)"]
+    return [list(map(latex_label, names))] + [
         [
             *map(_value, labels if isinstance(labels, tuple) else [labels]),
             within(style, row[metric], row.low, row.high),
             within(f"+{style}", row.difference, row.difference_low, row.difference_high),
-            _number(100 * row.share_of_optimum, ".1f"),
-            _number(100 * row.feasible_share, ".1f"),
+            *(_number(100 * share, ".1f") for share in (row.share_of_optimum, row.feasible_share)),
             "failed" if row.error else _value(float(f"{1e3 * row.seconds_per_draw:.3g}")),
         ]
         for labels, row in summary.iterrows()
@@ -114,10 +89,7 @@ def _comparison_rows(summary: pd.DataFrame) -> list[list[str]]:
 
 
 def to_latex(subject: System | xr.Dataset | pd.DataFrame, path: str | Path | None = None) -> str:
-    """A table of a System's settings, of a `compare` table or of its `summarise`.
-
-    With `path`, it is also written there, ready for `\\input` inside your own `table`.
-    """
+    """A System's settings, a `compare` table or its `summarise`; also written to any `path`."""
     if isinstance(subject, xr.Dataset):
         subject = summarise(subject)
     if isinstance(subject, System):
