@@ -11,7 +11,7 @@ from fim_lib.io.factory import read_scene
 from fim_lib.io.files import load, save
 from fim_lib.io.latex import to_latex
 from fim_lib.io.matrices import channels_from_matrices
-from fim_lib.io.rays import Rays, Scene, channels_from_rays
+from fim_lib.io.rays import Rays, Scene, channels_from_rays, users_with_paths
 from fim_lib.io.tracers import scene_from_deepmimo, scene_from_sionna
 from fim_lib.learning import losses
 from fim_lib.learning.outside import agent_method
@@ -67,6 +67,7 @@ __all__ = [
     "to_latex",
     "train",
     "upper_bound",
+    "users_with_paths",
     "zero_forcing",
 ]
 

@@ -107,11 +107,22 @@ def test_rows_equal_the_field_between_the_physical_elements(origin):
             assert np.abs(rows[draw, column, n] - expected).max() < 1e-3 * np.abs(expected).max()
 
 
-def test_a_user_with_no_path_at_all_has_a_zero_channel():
-    system = fim.System(users_transmit=0, users_reflect=1, ris="none")
-    channels = fim.channels_from_rays(system, fim.Scene([fim.Rays()]), [0])
-    metrics = fim.evaluate(system, channels, fim.solve(system, channels))
-    assert metrics.energy_efficiency.item() == 0
+@pytest.mark.parametrize(
+    ("ris", "bs_ris", "reached"),
+    [("star", SCENE.bs_ris, [0, 1, 2]), ("star", fim.Rays(), [0, 1]), ("none", None, [0, 1])],
+)
+def test_a_user_with_no_path_is_refused_and_can_be_left_out(ris, bs_ris, reached):
+    """User 2 is reached through the RIS alone, and user 3 has nothing but padding."""
+    padding = fim.Rays(*6 * [[np.nan, 0]])
+    scene = fim.Scene([*SCENE.direct, padding], bs_ris, [*SCENE.ris_user, padding])
+    system = fim.System(users_transmit=0, users_reflect=1, ris=ris)
+    users = fim.users_with_paths(system, scene)
+    assert users.tolist() == reached
+    channels = fim.channels_from_rays(system, scene, users[:, None])
+    assert (fim.evaluate(system, channels, fim.solve(system, channels)).sum_rate > 0).all()
+    for user in {2, 3} - set(reached):
+        with pytest.raises(ValueError, match=f"user {user} has no path.*users_with_paths"):
+            fim.channels_from_rays(system, scene, [[0], [user]])
 
 
 def test_padding_is_dropped():
@@ -153,6 +164,7 @@ def with_first(**changes):
         (with_first(delay_s=[0, 0, -1]), [0, 1, 2], {}, "between 0 and 1"),
         (with_first(departure_elevation_deg=[0, 0, 120]), [0, 1, 2], {}, "from the horizon"),
         (with_first(gain=[-130, -135, -140]), [0, 1, 2], {}, "no passive path"),
+        (with_first(gain=[1, 0.5j, 0.3]), [0, 1, 2], {}, "direct link.*no path loss"),
         (IN_RADIANS, [0, 1, 2], {}, "like radians"),
         (SCENE._replace(phase_origin="center"), [0, 1, 2], {}, "did you mean 'centre'"),
     ],
@@ -235,6 +247,7 @@ def test_the_factory_lines_of_sight_agree_with_its_positions():
 
 
 RIGID = SYSTEM.replace(morphing_range_wavelengths=0, ris_elements=4, group_size=4, subcarriers=2)
+RIGID = RIGID.replace(noise_density_dbm_hz=30, subcarrier_bandwidth_hz=1)  # σ² = 1 W
 ARRAYS = {"D": gaussian(2, 6, 3, 2, 5), "B": gaussian(3, 4, 6), "R": gaussian(4, 5, 2, 3, 4)}
 LINKS = {
     "direct": ("D", "antenna user subcarrier draw"),
@@ -290,13 +303,13 @@ def test_trailing_axes_that_matlab_dropped_are_restored(tmp_path):
     [
         (RIGID.replace(morphing_range_wavelengths=1), {}, {}, "cannot morph"),
         (RIGID, {"B": ARRAYS["B"] * np.nan}, {}, "bs_ris, the array 'B'.*NaN"),
-        (RIGID, {"B": ARRAYS["B"].T}, {}, "6 along 'element'; the system needs 4"),
-        (RIGID, {"R": ARRAYS["R"][:1]}, {}, "number of draws"),
+        (RIGID, {"B": ARRAYS["B"].T}, {}, r"shape \(6, 4\) does not fit.*'element': 4"),
+        (RIGID, {"R": ARRAYS["R"][:1]}, {}, "conflicting sizes for dimension 'draw'"),
         (RIGID, {"B": np.array([{}])}, {}, "allow_pickle=False"),
         (RIGID, {"B": ARRAYS["B"][0]}, {"bs_ris": ("B", "antenna")}, "no axis is named 'element'"),
         (RIGID, {}, {"bs_ris": ("B", "elements antenna")}, "did you mean 'element'"),
-        (RIGID, {}, {"bs_ris": ("B", "subcarrier element antenna")}, "3 axes are named"),
-        (RIGID, {"B": gaussian(0, 6, 1, 4)}, {}, "2 axes are named"),
+        (RIGID, {}, {"bs_ris": ("B", "subcarrier element antenna")}, "does not fit"),
+        (RIGID, {"B": gaussian(0, 6, 1, 4)}, {}, "does not fit"),
         (RIGID, {}, {"bs_ris": ("G", "element antenna")}, "unknown array 'G'"),
         (RIGID, {}, {"bs_ris": None}, "give both"),
     ],
@@ -305,6 +318,60 @@ def test_bad_matrices_are_refused_by_name(tmp_path, system, arrays, links, messa
     np.savez(tmp_path / "c.npz", **ARRAYS | arrays)
     with pytest.raises(ValueError, match=message):
         fim.channels_from_matrices(system, tmp_path / "c.npz", **LINKS | links, convention="paper")
+
+
+THERMAL = RIGID.replace(noise_density_dbm_hz=-174, subcarrier_bandwidth_hz=15e3, group_size=1)
+FADING = {name: values / np.sqrt(2) for name, values in ARRAYS.items()}  # Of unit power.
+
+
+def scaled(system, **factors):
+    arrays = {name: factor * FADING[name] for name, factor in factors.items()}
+    return fim.channels_from_matrices(system, arrays, **LINKS, convention="paper")
+
+
+@pytest.mark.parametrize(
+    ("factors", "link"),
+    [
+        ({"D": 1, "B": 1e-3, "R": 1e-3}, "direct"),
+        ({"D": 64**-0.5, "B": 1e-3, "R": 1e-3}, "direct"),  # Of unit norm over 64 antennas.
+        ({"D": 1e-6, "B": 1, "R": 1}, "cascaded"),
+    ],
+)
+def test_a_link_with_no_path_loss_needs_normalised_noise(factors, link):
+    for system in (THERMAL, RIGID.replace(noise_density_dbm_hz=-80)):
+        with pytest.raises(ValueError, match=f"the {link} link.*no path loss"):
+            scaled(system, **factors)
+    for snr_db in (0, 60):
+        channels = scaled(RIGID.replace(noise_density_dbm_hz=30 - snr_db), **factors)
+        np.testing.assert_array_equal(channels.bs_ris[0, 0], factors["B"] * FADING["B"])
+
+
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("db", [-60, -30, 60])
+def test_a_link_in_db_is_refused_however_faint_the_others(link, db):
+    name = LINKS[link][0]
+    arrays = {key: 1e-9 * values for key, values in FADING.items()} | {name: db + FADING[name].real}
+    with pytest.raises(ValueError, match=f"the {link} link.*in dB"):
+        fim.channels_from_matrices(THERMAL, arrays, **LINKS, convention="paper")
+
+
+def test_one_hop_may_carry_the_loss_of_both():
+    rows = [
+        library_rows(THERMAL, scaled(THERMAL, D=0, B=b, R=r), np.zeros(6), gaussian(5, 2, 4, 1, 1))
+        for b, r in [(1e-3, 1e-3), (1, 1e-6), (1e-6, 1)]
+    ]
+    np.testing.assert_allclose(rows[1:], [rows[0], rows[0]])
+
+
+def test_a_cascade_needs_the_loss_of_two_hops():
+    cascade = FADING["R"][..., None] * FADING["B"]
+    link = {"cascaded": ("G", "draw subcarrier user element antenna"), "convention": "paper"}
+    for values in (cascade, 20 * np.log10(np.abs(1e-6 * cascade))):
+        with pytest.raises(ValueError, match="the cascaded link.*in dB or has no path loss"):
+            fim.channels_from_matrices(THERMAL, {"G": values}, **link)
+    channels = fim.channels_from_matrices(THERMAL, {"G": 1e-6 * cascade}, **link)
+    product = channels.ris_user * channels.bs_ris
+    np.testing.assert_allclose(product.transpose(*link["cascaded"][1].split()), 1e-6 * cascade)
 
 
 def test_the_axis_order_is_never_guessed():

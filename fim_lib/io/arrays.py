@@ -11,31 +11,24 @@ import torch
 
 from fim_lib.model.settings import refuse_unknown
 
-Source = Path | Mapping[str, Any]
 STEP = r"\.(\w+)|[{(]([\d, ]+)[})]"  # As in MATLAB: a field, or an index that counts from 1.
-
-
-def _matlab_variable(path: Path, name: str) -> Any:
-    import matio  # Importing it sets an option of pandas, so it waits until it is needed.
-
-    try:
-        found = matio.load_from_mat(path, variable_names=[name], raw_data=True)
-        found = found if name in found else matio.load_from_mat(path, raw_data=True)
-    except (FileNotFoundError, PermissionError, MemoryError):
-        raise
-    except Exception as error:  # The reader has no one error for a file that it cannot parse.
-        raise ValueError(
-            f"the file is damaged, or not in MATLAB's format; in Octave, save with -v7 ({error})"
-        ) from error
-    refuse_unknown([name], found, "array")
-    return found[name]
 
 
 def _matlab(path: Path, name: str) -> Any:
     """A variable, or a part of one such as `runs(2).H` or `trials{1}`."""
+    import matio  # Importing it sets an option of pandas, so it waits until it is needed.
+
     if not (parts := re.fullmatch(rf"(\w+)((?:{STEP})*)", name)):
         raise ValueError("expected a name such as H, setup.H, runs(2).H or trials{1}")
-    value = _matlab_variable(path, parts[1])
+    try:
+        found = matio.load_from_mat(path, variable_names=[parts[1]], raw_data=True)
+        found = found if parts[1] in found else matio.load_from_mat(path, raw_data=True)
+    except (FileNotFoundError, PermissionError, MemoryError):
+        raise
+    except Exception as error:  # The reader has no one error for a file that it cannot parse.
+        raise ValueError("the file is damaged or not MATLAB's; in Octave, save with -v7") from error
+    refuse_unknown([parts[1]], found, "array")
+    value = found[parts[1]]
     for field, index in re.findall(STEP, parts[2]):
         value = np.asarray(value)
         if field:
@@ -63,7 +56,7 @@ def _numbers(value: Any) -> np.ndarray:
     return values
 
 
-def read_array(source: Source, name: str | list[str]) -> np.ndarray:
+def read_array(source: Path | Mapping[str, Any], name: str | list[str]) -> np.ndarray:
     """The array `name`. Several names, or cells, make a new first axis. Nothing is unpickled."""
     if not isinstance(name, str):
         return _numbers([read_array(source, one) for one in name])

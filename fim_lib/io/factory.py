@@ -1,9 +1,9 @@
 """The text files of the ray-traced factory at github.com/WiSeCom-Lab/RIS-ray-tracing."""
 
-import math
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from fim_lib.io.rays import Rays, Scene
 
@@ -19,22 +19,16 @@ def _read_blocks(path: Path, columns: int) -> list[np.ndarray]:
         raise ValueError(f"{path} is not UTF-8 text; save it again as UTF-8") from error
     blocks: list[list[list[float]]] = [[]]
     for number, line in enumerate(lines, 1):
-        words = line.partition("#")[0].split()
-        if [word.lower() for word in words] == ["<ue>"]:
+        words = line.partition("#")[0].lower().split()
+        if words == ["<ue>"]:
             blocks.append([])
-            continue
-        try:
-            row = [float(word) for word in words]
-        except ValueError:
-            if blocks == [[]] and not any(word.lstrip("+-.")[:1].isdigit() for word in words):
-                continue
-            row = [math.nan]
-        if row and (len(row) != columns or not all(map(math.isfinite, row))):
-            raise ValueError(
-                f"{path}, line {number}: expected {columns} finite numbers, with decimal points "
-                f"and separated by spaces, but found {line[:200]!r}"
-            )
-        blocks[-1] += [row] if row else []
+        elif words and (blocks != [[]] or any(word.lstrip("+-.")[:1].isdigit() for word in words)):
+            blocks[-1].append(row := pd.to_numeric(words, errors="coerce").tolist())
+            if len(row) != columns or not np.isfinite(row).all():
+                raise ValueError(
+                    f"{path}, line {number}: expected {columns} finite numbers, with decimal points "
+                    f"and separated by spaces, but found {line[:200]!r}"
+                )
     if blocks == [[]]:
         raise ValueError(f"{path} holds no numbers")
     return [np.reshape(block, (-1, columns)) for block in blocks]
@@ -43,17 +37,11 @@ def _read_blocks(path: Path, columns: int) -> list[np.ndarray]:
 def _dipole(elevation_deg: np.ndarray) -> np.ndarray:
     """A vertical half-wave dipole's amplitude over an isotropic antenna's."""
     elevation = np.radians(elevation_deg)
-    return DIPOLE_GAIN**0.5 * np.cos(math.pi / 2 * np.sin(elevation)) / np.cos(elevation)
+    return DIPOLE_GAIN**0.5 * np.cos(np.pi / 2 * np.sin(elevation)) / np.cos(elevation)
 
 
 def read_scene(folder: str | Path, transmit_power_dbm: float | None = None) -> Scene:
-    """The factory in `folder`, with the powers of isotropic antennas at 60 GHz.
-
-    Info_BM.txt, Info_RM.txt and Info_BR.txt hold the direct, RIS–user and BS–RIS paths, one a
-    line: phase (°), delay (s), received power (dBm), and azimuth and elevation of arrival and then
-    of departure (°). A line `<ue>` starts the next user. The `_pos` files hold x, y and z (m).
-    For other data in this format, give `transmit_power_dbm`: the powers are then used as written.
-    """
+    """The factory in `folder`, for isotropic antennas at 60 GHz unless the power sent is given."""
     folder = Path(folder).expanduser()
 
     def rays(block: np.ndarray) -> Rays:
@@ -64,26 +52,21 @@ def read_scene(folder: str | Path, transmit_power_dbm: float | None = None) -> S
         return Rays(gain, delay, *angles[2:], *angles[:2])
 
     def links(name: str, count: int, reason: str) -> list[Rays]:
-        blocks = _read_blocks(folder / name, 7)
-        if len(blocks) != count:
+        if len(blocks := _read_blocks(folder / name, 7)) != count:
             raise ValueError(f"{folder / name} has {len(blocks)} blocks of paths, but {reason}")
         return list(map(rays, blocks))
 
-    def position(name: str) -> np.ndarray:
-        rows = np.concatenate(_read_blocks(folder / name, 3))
-        if len(rows) != 1:
-            raise ValueError(f"{folder / name} must hold one position, but holds {len(rows)}")
-        return rows[0]
-
-    users = np.concatenate(_read_blocks(folder / "UE_pos.txt", 3))
-    listed = f"UE_pos.txt lists {len(users)} users"
-    direct = links("Info_BM.txt", len(users), listed)
+    names = "UE_pos.txt", "AP_pos.txt", "RIS_pos.txt"
+    users, bs, ris = (np.concatenate(_read_blocks(folder / name, 3)) for name in names)
+    if len(bs) != 1 or len(ris) != 1:
+        raise ValueError(f"AP_pos.txt and RIS_pos.txt in {folder} must each hold one position")
+    direct = links("Info_BM.txt", len(users), f"UE_pos.txt lists {len(users)} users")
+    ris_user = links("Info_RM.txt", len(users), f"UE_pos.txt lists {len(users)} users")
     (bs_ris,) = links("Info_BR.txt", 1, "there is one RIS")
-    ris_user = links("Info_RM.txt", len(users), listed)
-    over_free_space = np.abs(bs_ris.gain) * 4 * math.pi * CARRIER_HZ * np.array(bs_ris.delay_s)
+    over_free_space = np.abs(bs_ris.gain) * 4 * np.pi * CARRIER_HZ * np.array(bs_ris.delay_s)
     if transmit_power_dbm is None and abs(over_free_space.max() - 1) > 0.01:
         raise ValueError(
             f"{folder / 'Info_BR.txt'} does not have the factory's line of sight between dipoles; "
             "give transmit_power_dbm to use the powers as written"
         )
-    return Scene(direct, bs_ris, ris_user, users, position("AP_pos.txt"), position("RIS_pos.txt"))
+    return Scene(direct, bs_ris, ris_user, users, bs[0], ris[0])
