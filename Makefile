@@ -18,14 +18,14 @@ endif
 export PROFILE
 export FIM_CLUSTER ?= $(CLUSTER)
 export JUPYTER_PREFER_ENV_PATH := 1
-PIPELINE := $(PYTHON) -m fim_lib.report.pipeline
+PIPELINE := $(PYTHON) -m fim_lib.pipeline
 
 .PHONY: figures accept refresh reproduce test lint bench lab
 
 figures: $(READY)  ## Draw every figure and the report, computing only what is not stored
 	$(PIPELINE)
 
-accept: $(READY)  ## Say that your edits to fim_lib change no stored result; short probes check it
+accept: $(READY)  ## Say that your edits to fim_lib change no stored result; each dataset records that
 	FIM_MODE=$@ FIM_ACCEPT=all $(PIPELINE)
 
 refresh reproduce: $(READY)  ## Recompute the stale results but the kinds in ACCEPT, or everything

@@ -10,6 +10,7 @@ import joblib
 import numpy as np
 import xarray as xr
 
+from fim_lib.analysis import joining
 from fim_lib.analysis.compare import comparison
 from fim_lib.io.files import load
 from fim_lib.learning.history import thinned
@@ -19,11 +20,11 @@ from fim_lib.model.datasets import Method
 from fim_lib.model.system import System
 from fim_lib.profile import SHIPPED, find_profile, read_profile
 from fim_lib.report import presenting
-from fim_lib.store import code, joining
+from fim_lib.store import code
 from fim_lib.store.keys import Job, Work, described
 from fim_lib.store.progress import note
 from fim_lib.store.scheduling import Machines, results_of
-from fim_lib.store.store import StaleResultError, Store, edits
+from fim_lib.store.store import StaleResultError, Store, edits, result_in
 
 # These decide the draws of a run's last score, and so do the episodes if the channel drifts.
 SCORING = {"protocol", "score_draws", "change", "changes", "correlation", "channels"}
@@ -109,9 +110,7 @@ class Study:
         self.local = self.output / "results" / "local"
         self.reports = self.output / "reports" / "local" / self.name
         quoted = {k: v for k, v in self.profile if k not in ("cost", "notebooks")}
-        self.profile_digest = code.digest(
-            described(quoted)
-        )  # The text beside a figure relies on it.
+        self.digest = code.digest(described(quoted))  # The text beside a figure relies on it.
         if workers is None:
             workers = int(os.environ.get("FIM_WORKERS") or joblib.cpu_count())
         self.workers = whole_number("workers", workers, 1)
@@ -203,7 +202,7 @@ class Study:
         if name is None:
             return results_of(jobs, self._store(None), self.machines, policy=False)
         dataset = self._dataset([(job, {"call": i}) for i, job in enumerate(jobs)], name)
-        return [joining.part(dataset, job.name) for job in jobs]
+        return [result_in(dataset, job) for job in jobs]
 
     def open(self, name: str) -> xr.Dataset:
         """The dataset that the last call with this `name` returned. Nothing is computed."""
@@ -213,7 +212,7 @@ class Study:
             raise FileNotFoundError(f"no call with name={name!r} has written {files[0]}")
         then, now = (
             json.loads(dataset.attrs["key"]),
-            code.library() | {"profile": self.profile_digest},
+            code.library() | {"profile": self.digest},
         )
         if changed := [part for part in edits(then, now) if part in then["code"]]:
             raise StaleResultError(file, changed)
@@ -257,7 +256,7 @@ class Study:
         call = [job.name for job in jobs], str(labels), policy
         parts = {part: digest for job in jobs for part, digest in job.work.code.items()}
         key: dict[str, Any] = {"call": code.digest(call) if kept else "not reused"}
-        key["code"] = parts | {"profile": self.profile_digest}
+        key["code"] = parts | {"profile": self.digest}
         if name and kept and (dataset := store.current(key)) is not None:
             return dataset
         found = results_of(jobs, store, self.machines, policy)

@@ -6,13 +6,12 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-import nbformat
 import pandocfilters as pandoc
 import pypandoc
 import typst
@@ -37,10 +36,10 @@ PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".pdf")
 PAGE = {"papersize": "a4", "margin": {"x": "1.4cm", "y": "1.8cm"}, "fontsize": "10pt"}
 
 
-def sections(notebook: Path, pictures: Path, results: Path = Path()) -> Iterator[str]:
+def sections(name: str, notebook: Any, pictures: Path, results: Sequence[Path]) -> Iterator[str]:
     """A notebook's reported Markdown. Its pictures are written to the folder `pictures`.
 
-    A figure or table names those of its datasets that the folder `results` holds.
+    A figure or table names those of its datasets that one of the folders `results` holds.
     """
 
     def stored(content: bytes, suffix: str) -> Path:
@@ -48,25 +47,24 @@ def sections(notebook: Path, pictures: Path, results: Path = Path()) -> Iterator
         path.write_bytes(content)
         return path
 
-    source = as_text(notebook.as_posix().rpartition("notebooks/")[2])
-    for cell in nbformat.read(notebook, as_version=4).cells:
+    source = as_text(name)
+    for cell in notebook.cells:
         if "report" not in cell.metadata.get("tags", []):
             continue
-        for name, data in cell.get("attachments", {}).items():
-            path = stored(base64.b64decode(*data.values()), Path(name).suffix)
-            cell.source = cell.source.replace(f"attachment:{name}", path.as_posix())
+        for file, data in cell.get("attachments", {}).items():
+            path = stored(base64.b64decode(*data.values()), Path(file).suffix)
+            cell.source = cell.source.replace(f"attachment:{file}", path.as_posix())
         if cell.cell_type == "markdown":
             yield cell.source
         for output in cell.get("outputs", []):
             data, about = output.get("data", {}), output.get("metadata", {})
-            files = [results / f"{name}.nc" for name in about.get("datasets", [])]
-            held = [f"`results/{results.name}/{file.name}`" for file in files if file.exists()]
+            files = [one / f"{data}.nc" for data in about.get("datasets", []) for one in results]
+            held = {f"`results/{f.parent.name}/{f.name}`": f for f in files if f.exists()}
             origin = f" *Data: {', '.join(held)}.*" if held else ""
             if "image/png" in data:
                 path = stored(base64.b64decode(data["image/png"]), ".png")
-                name = about.get("name", "")
                 yield (
-                    f'::: {{figure="{name}"}}\n![{as_text(about.get("alt") or source)}]'
+                    f'::: {{figure="{about.get("name", "")}"}}\n![{as_text(about.get("alt") or source)}]'
                     f"(<{path.as_posix()}>){{width={about.get('inches', 5)}in}}\n\n"
                     f"{about.get('caption', '')} *Drawn by {source}.*{origin}\n\n:::"
                 )
@@ -75,16 +73,13 @@ def sections(notebook: Path, pictures: Path, results: Path = Path()) -> Iterator
                 yield data["text/markdown"] + "\n\n" * bool(apart) + origin
 
 
-def _document(notebook: Path, scratch: Path, prefix: str, results: Path) -> dict[str, Any]:
-    """A notebook's part of the report as pandoc's tree, with its pictures copied to `scratch`.
+def _document(text: str, notebook: Path, scratch: Path, prefix: str) -> dict[str, Any]:
+    """A notebook's Markdown as pandoc's tree, with its pictures copied to `scratch`.
 
     Its headings' anchors start with `prefix`.
     """
-    text = "\n\n".join(sections(notebook, scratch, results))
     text = EQUATION.sub(lambda found: f"$${found[0]}$$" if found[2] else found[0], text)
     document = json.loads(pypandoc.convert_text(text, "json", READER, verify_format=False))
-    run = nbformat.read(notebook, as_version=4).metadata.get("papermill", {})
-    home = Path(run.get("input_path", notebook)).parent
     anchors = {}
     for _, about, words in (block["c"] for block in document["blocks"] if block["t"] == "Header"):
         in_jupyter = pandoc.stringify(words).replace(" ", "-")
@@ -100,7 +95,9 @@ def _document(notebook: Path, scratch: Path, prefix: str, results: Path) -> dict
                 value[1] = re.sub(pattern, replacement, value[1])
         if kind != "Image" or (target := unquote(value[2][0])).startswith("data:"):
             return None
-        if (source := home / target).suffix.lower() not in PICTURES or not source.is_file():
+        if (
+            source := notebook.parent / target
+        ).suffix.lower() not in PICTURES or not source.is_file():
             warnings.warn(f"{notebook.name}: {target} is not a picture on disk", stacklevel=1)
             return pandoc.Link(value[0], value[1] or [pandoc.Str(target)], value[2])
         name = f"{len(list(scratch.iterdir()))}{source.suffix.lower()}"
@@ -146,11 +143,13 @@ def _numbered(document: dict[str, Any]) -> dict[str, Any]:
     return pandoc.walk(pandoc.walk(document, number, "", {}), link, "", {})
 
 
-def render(notebooks: Iterable[Path], folder: Path, title: str, results: Path = Path()) -> None:
-    """Write report.html and report.pdf in `folder`. `results` holds the named datasets."""
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        parts = [_document(one, scratch, f"part{i}-", results) for i, one in enumerate(notebooks)]
+def render(notebooks: dict, home: Path, folder: Path, title: str, results: Sequence[Path]) -> None:
+    """Write report.html and report.pdf in `folder`, from notebooks by their paths from `home`."""
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch, parts = Path(temporary), []
+        for index, (name, notebook) in enumerate(notebooks.items()):
+            text = "\n\n".join(sections(name, notebook, scratch, results))
+            parts.append(_document(text, home / name, scratch, f"part{index}-"))
         blocks = [block for part in parts for block in part["blocks"]]
         whole = json.dumps(_numbered(parts[0] | {"blocks": blocks}))
 
@@ -163,7 +162,7 @@ def render(notebooks: Iterable[Path], folder: Path, title: str, results: Path = 
         style, layout = (
             Path(__file__).with_name(f"report.{x}").read_text() for x in ("css", "typ")
         )
-        embedded = "--embed-resources", f"--resource-path={name}", "--mathml"
+        embedded = "--embed-resources", f"--resource-path={scratch}", "--mathml"
         page = convert("html5", f"<style>\n{style}</style>", *embedded, "--toc", "--toc-depth=2")
         paper = (f"--variable-json={key}:{json.dumps(value)}" for key, value in PAGE.items())
         source = convert("typst", layout, *paper)

@@ -34,8 +34,8 @@ def all_ours(value: Any) -> bool:
 def _parts(value: Any) -> Any:
     """What tells an object from another: its settings, its data and its functions' syntax."""
     if isinstance(value, BaseModel):  # Without our defaults, so that a new field moves no key.
-        fields = next(filter(code.is_ours, type(value).__mro__), type(value)).model_fields
-        usual = {name: repr(field.default) for name, field in fields.items()}
+        ours: Any = next(filter(code.is_ours, type(value).__mro__), type(value))
+        usual = {name: repr(field.default) for name, field in ours.model_fields.items()}
         return type(value), {name: item for name, item in value if repr(item) != usual.get(name)}
     if isinstance(value, partial):
         return value.func, value.args, value.keywords

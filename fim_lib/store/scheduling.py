@@ -107,8 +107,10 @@ def _work_through(jobs: list[Job], store: Store, on: Machines, done: dict[str, x
 
     where = (1, None) if alone else (min(on.workers, len(jobs)), on.cluster)
     with pool(*where) as (submit, capacity):
-        waiting = _stacks(jobs, store, capacity()) if training else [(job,) for job in jobs]
-        if not training:
+        waiting: list[Stack] = [(job,) for job in jobs]
+        if training:
+            waiting = _stacks(jobs, store, capacity())
+        else:
             note(f"Computing {len(jobs)} result(s) on {capacity()} core(s).")
         total = sum(steps[stack[0]] for stack in waiting)
         with progress(waiting, total) as (counters, stop), on_interrupt(ask_for_checkpoints):
@@ -144,7 +146,7 @@ def _work_through(jobs: list[Job], store: Store, on: Machines, done: dict[str, x
 
 
 def results_of(jobs: list[Job], store: Store, on: Machines, policy: bool) -> list[xr.Dataset]:
-    """Each job's result, with its `policy` if that is needed."""
+    """Each job's result, with its `policy` if that is needed. Equal jobs are done once."""
     unique = {job.name: job for job in jobs}
     lock = FileLock(store.local / "locks" / digest(sorted(unique)))
     try:

@@ -7,6 +7,7 @@ results/local has a file for each result. results/<profile> has the named datase
 import json
 import os
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -16,10 +17,10 @@ import h5py
 import numpy as np
 import xarray as xr
 
+from fim_lib.analysis.joining import part
 from fim_lib.io.files import DamagedFileError, atomic, load, save, write
 from fim_lib.learning.runs import Checkpoint
 from fim_lib.store.code import digest
-from fim_lib.store.joining import part
 from fim_lib.store.keys import Job
 from fim_lib.store.progress import note
 
@@ -58,6 +59,16 @@ def edits(key: dict[str, Any], code: dict[str, str]) -> list[str]:
     return [name for name in code if code[name] != key["code"].get(name)]
 
 
+def result_in(dataset: xr.Dataset, job: Job, accepted: Sequence[str] = ()) -> xr.Dataset:
+    """A job's part of a named dataset, which records any edits that are `accepted` for it."""
+    places = json.loads(dataset.attrs["key"])["results"]
+    about = {name: x for name, x in dataset.attrs.items() if name not in ("key", "settings")}
+    about["seconds"] /= len(places)
+    if accepted:
+        about["accepted"] = "; ".join(filter(None, [about.get("accepted"), *accepted]))
+    return part(dataset, places[job.name]).drop_attrs(deep=False).assign_attrs(about)
+
+
 class Store:
     """What one call may reuse. Its `name` is written in the first of the `named` folders.
 
@@ -69,9 +80,7 @@ class Store:
         self.local = local / "reproduce" if self.mode == "reproduce" else local
         self.replaced, self.recompute, self.read = local / "replaced", recompute, cache(read)
         self.own = [folder / f"{name}.nc" for folder in named if name]
-        others = [
-            file for folder in [*named, self.replaced] for file in sorted(folder.glob("*.nc"))
-        ]
+        others = [file for one in [*named, self.replaced] for file in sorted(one.glob("*.nc"))]
         usable = [] if recompute or self.mode == "reproduce" else self.own + others
         self.keys = {file: key_of(file) for file in usable}
         self.paused: set[Stack] = set()  # Those that have a checkpoint.
@@ -93,7 +102,7 @@ class Store:
             if not changed[file] or (file in self.own and accepted):
                 dataset = self.read(file)
                 if dataset is not None and (not policy or (self.own and "weights" in dataset)):
-                    return part(dataset, job.name, changed[file])
+                    return result_in(dataset, job, changed[file])
             elif file in self.own and not self.mode and changed[file] != ["notebook"]:
                 raise StaleResultError(file, changed[file])
         return None

@@ -79,8 +79,10 @@ def no_policy(system: fim.System, channels: xr.Dataset) -> xr.Dataset:
 
 
 def of(values: xr.Dataset, learner: str, condition: str) -> xr.Dataset:
-    """The schemes, one a seed, of a sweep whose labels are like "flat, trained, seed 0"."""
-    return values.isel(scheme=values.scheme.str.startswith(f"{learner}, {condition}, seed").values)
+    """One scheme a seed, out of a sweep whose labels are like "flat, trained, seed 0"."""
+    start = f"{learner}, {condition}, "
+    chosen = values.isel(scheme=values.scheme.str.startswith(start).values)
+    return chosen.assign_coords(scheme=[one.removeprefix(start) for one in chosen.scheme.values])
 
 
 def share(values: xr.DataArray, best: xr.DataArray) -> xr.Dataset:

@@ -1,6 +1,5 @@
 """The results of one call as one dataset, and each of them back out of it."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ Labels = dict[str, Any]  # of one result, on each dimension that the call adds
 
 
 def _axes(labels: Sequence[Labels]) -> dict[str, list[Any]]:
-    return {dim: list(dict.fromkeys(one[dim] for one in labels)) for dim in labels[0]}
+    return {dim: list(dict.fromkeys(x[dim] for x in labels if dim in x)) for dim in labels[0]}
 
 
 def _grid(results: Sequence[xr.Dataset], labels: Sequence[Labels]) -> xr.Dataset:
@@ -24,7 +23,8 @@ def _grid(results: Sequence[xr.Dataset], labels: Sequence[Labels]) -> xr.Dataset
     blank = results[0].map(lambda x: x * np.nan if x.dtype.kind == "f" else xr.zeros_like(x))
     each = [*results, blank] if (which < 0).any() else results
     rules: dict[str, Any] = {"join": "outer", "combine_attrs": "drop_conflicts"}
-    return xr.concat(each, "_result", "all", "different", "equals", **rules).isel(_result=which)
+    coords = list({name for one in results for name in one.coords if name not in one.indexes})
+    return xr.concat(each, "_result", "all", coords, "equals", **rules).isel(_result=which)
 
 
 def joined(results: Sequence[xr.Dataset], labels: Sequence[Labels]) -> xr.Dataset:
@@ -52,14 +52,8 @@ def places(dataset: xr.Dataset, results: Sequence[xr.Dataset], labels: Sequence[
     return found
 
 
-def part(dataset: xr.Dataset, name: str, accepted: Sequence[str] = ()) -> xr.Dataset:
-    """A result out of a named dataset. It records any edits that are `accepted` for it."""
-    listed = json.loads(dataset.attrs["key"])["results"]
-    absent = [dim for dim, positions in listed[name].items() if positions == []]
-    result = dataset.drop_dims(absent).isel(listed[name], drop=True, missing_dims="ignore")
-    result.attrs = {k: v for k, v in dataset.attrs.items() if k not in ("key", "settings")}
-    if accepted:
-        result.attrs["accepted"] = "; ".join(
-            filter(None, [result.attrs.get("accepted"), *accepted])
-        )
-    return result.assign_attrs(seconds=dataset.attrs["seconds"] / len(listed))
+def part(dataset: xr.Dataset, place: dict[str, Any]) -> xr.Dataset:
+    """The result at one of `places`."""
+    absent = [dim for dim, positions in place.items() if positions == []]
+    labelled = [dim for dim, positions in place.items() if isinstance(positions, int)]
+    return dataset.drop_dims(absent).isel(place, missing_dims="ignore").drop_vars(labelled)
