@@ -12,6 +12,7 @@ from fim_lib.model.settings import Settings, refuse_unknown
 from fim_lib.profile import find_profile
 from fim_lib.report import rendering
 from fim_lib.report.notebooks import INTERRUPTED, Notebook, execute
+from fim_lib.store.store import PUBLISHED
 from fim_lib.study import Study
 
 # Or glibc hands freed tensors back to the system, and each update asks for them again.
@@ -54,7 +55,7 @@ def run(profile: str, mode: str = "") -> None:
     contents, names = find_notebooks(folder)
     refuse_unknown(given, [Path(name).stem.lower() for name in names], "notebook")
     notebooks = [Notebook(folder, n, find_profile(profile), given, study.digest) for n in names]
-    published = study.name == Study.DEFAULT_PROFILE
+    published = study.name == PUBLISHED
     lessons = contents.lessons if published and mode in ("", "accept") else ()
     live = [one for one in notebooks if not (one.name in lessons and one.outputs_are_current)]
     print(f"Profile {study.name}: {len(live)} notebooks. From nothing: {study.profile.cost}.")

@@ -24,7 +24,7 @@ from fim_lib.store import code
 from fim_lib.store.keys import Job, Work, described
 from fim_lib.store.progress import note
 from fim_lib.store.scheduling import Machines, results_of
-from fim_lib.store.store import StaleResultError, Store, edits, result_in
+from fim_lib.store.store import PUBLISHED, StaleResultError, Store, edits, result_in
 
 # These decide the draws of a run's last score, and so do the episodes if the channel drifts.
 SCORING = {"protocol", "score_draws", "change", "changes", "correlation", "channels"}
@@ -68,6 +68,14 @@ def _as_returned(job: Job, result: xr.Dataset, named: bool, policy: bool) -> xr.
     return _rounded(result, "draw", SWEEP_BITS) if named and sweep else result
 
 
+def _for_any_reader(dataset: xr.Dataset) -> xr.Dataset:
+    """netCDF holds only text and numbers, so other attributes and labels become text."""
+    texts = {k: v.astype(str) for k, v in dataset.coords.items() if v.dtype == object}
+    others = {k: v for k, v in dataset.attrs.items() if not isinstance(v, str | float | np.number)}
+    as_json = {k: json.dumps(v, default=str) for k, v in others.items() if type(v) is not int}
+    return dataset.assign_coords(texts).assign_attrs(as_json)
+
+
 class Study:
     """A profile's settings, and its stored results.
 
@@ -84,11 +92,9 @@ class Study:
     results/<profile>/<name>.nc, where `open` finds it.
     """
 
-    DEFAULT_PROFILE = "paper"  # Its results are committed, and the notebooks store its outputs.
-
     def __init__(
         self,
-        profile: str | Path = DEFAULT_PROFILE,
+        profile: str | Path = PUBLISHED,
         *,
         ablation: bool = False,
         recompute: bool = False,
@@ -269,11 +275,4 @@ class Study:
         places = joining.places(dataset, results, labels)
         key["results"] = {job.name: place for job, place in zip(jobs, places, strict=True)}
         settings = {job.work.label: job.work.description for job in jobs}
-        about = dataset.attrs | {"key": key, "settings": settings}
-        # Any netCDF reader can read text and numbers, so other attributes and labels become text.
-        plain = {
-            k: v if type(v) in (str, int, float) else json.dumps(v, default=str)
-            for k, v in about.items()
-        }
-        texts = {k: v.astype(str) for k, v in dataset.coords.items() if v.dtype == object}
-        return store.keep(dataset.assign_coords(texts).assign_attrs(plain))
+        return store.keep(_for_any_reader(dataset.assign_attrs(key=key, settings=settings)))

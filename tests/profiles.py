@@ -3,6 +3,7 @@
 import xarray as xr
 
 import fim_lib as fim
+from fim_lib.store import code
 
 TINY = """
 seeds: [0, 1]
@@ -20,6 +21,12 @@ def project(folder, episodes=4):
 
 def study(path, **options):
     return fim.Study(path, **{"output": path.parents[1], "workers": 1, "device": "cpu"} | options)
+
+
+def edit_library(monkeypatch, module="model.system"):
+    """As if the module had been edited before Python started."""
+    edited = code.library() | {f"fim_lib.{module}": "edited"}
+    monkeypatch.setattr(code, "library", lambda: edited)
 
 
 def assert_unbroken(run):

@@ -4,7 +4,7 @@ import nbformat
 import numpy as np
 import pytest
 import xarray as xr
-from fim_lib.report.claims import judge, lead, leaders, settling
+from common.claims import judge, lead, leaders, settling
 from nbclient import NotebookClient
 
 from fim_lib import plotting
@@ -55,10 +55,10 @@ def test_each_level_line_has_its_own_entry_in_the_legend():
 
 
 def test_a_note_is_plain_in_jupyter_and_reaches_the_terminal_under_make(monkeypatch):
-    monkeypatch.delenv("FIM_FIGURES", raising=False)
+    monkeypatch.delenv("FIM_NOTEBOOK", raising=False)
     sources = [
-        "from fim_lib.report.presenting import note; note('a < b')",
-        "import os; os.environ['FIM_FIGURES'] = 'x'; note('a < b')",
+        "from fim_lib.store.progress import note; note('a < b')",
+        "import os; os.environ['FIM_NOTEBOOK'] = 'x'; note('a < b')",
     ]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
     (live,), (made,) = (cell.outputs for cell in NotebookClient(notebook).execute().cells)

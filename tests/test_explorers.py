@@ -1,16 +1,13 @@
 """What the explorers compute. test_explorers_in_browser.py covers what only a browser shows."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 from unittest.mock import MagicMock
 
-import nbformat
 import numpy as np
 import pytest
 import reference
 import xarray as xr
-from explorers import curves
 from explorers.morphing import Morphing, lacking_shapes, preset
 from explorers.runs import Runs, distinct_looks
 from explorers.splitting import Splitting
@@ -197,52 +194,22 @@ def test_a_panel_keeps_nothing_of_earlier_redraws():
     assert explorer.picture.value == first
 
 
-def test_runs_has_the_names_settings_and_seeds_of_the_figures(monkeypatch):
-    """Each notebook is run as far as its calls of `Study.train`, which are only recorded."""
-
-    def spelt_out(study, changes):
-        changes = dict(changes)
-        return changes.pop("system", study.system), study.training.replace(**changes), study.seeds
-
-    def train(study, each, **_):
-        calls.append({name: spelt_out(study, changes) for name, changes in each.items()})
-        raise curves.NotStoredError
-
-    calls = []
-    monkeypatch.setattr(fim.Study, "train", train)
-    monkeypatch.setattr(fim.Study, "sweep", MagicMock())
-    paths = [*ROOT.glob("notebooks/paper/figure_[3-6]*"), *ROOT.glob("notebooks/ablations/[135]*")]
-    for path in paths:
-        names = {}
-        monkeypatch.syspath_prepend(path.parent)  # as for a kernel that starts there
-        cells = [c for c in nbformat.read(path, 4).cells if c.cell_type == "code"]
-        for cell in cells:
-            if cell in cells[:2] or re.search(r"(?m)^(\w+ = )?(study|few)\.train\(", cell.source):
-                with suppress(curves.NotStoredError):
-                    exec(cell.source, names)
-    paper, ablation = fim.Study("paper"), fim.Study("paper", ablation=True)
-    for study, figures in [(paper, curves.paper_figures), (ablation, curves.ablation_figures)]:
-        for figure, each in figures(study).items():
-            listed = {name: spelt_out(study, changes) for name, changes in each.items()}
-            same = [call for call in calls if list(call.values()) == list(listed.values())]
-            assert any(list(c) == list(listed) or isinstance(next(iter(c)), tuple) for c in same), (
-                figure
-            )
-
-
 @pytest.fixture
 def study(tmp_path, monkeypatch):
     monkeypatch.setenv("FIM_OUTPUT", str(tmp_path))
     return fim.Study("smoke", ablation=True, workers=1)
 
 
-def test_the_tuning_seeds_stay_out_of_the_weights_curves(study):
-    history = curves.weighting.at_home(study)
-    shown = Runs("smoke").figures["Adaptive weights"]
-    assert list(shown) == ["AIW", "uniform", "tuned"]
-    for name, curve in shown.items():
-        assert curve.seed.values.tolist() == list(study.seeds)
-        xr.testing.assert_equal(curve.reward, history.reward.sel(weights=name, drop=True))
+def test_runs_lists_each_named_dataset_of_runs_with_its_own_curves(study):
+    each = {("a", 1): {"episodes": 4}, ("b", 2): {"agent": "unfolded"}}
+    history = study.train(each, over=("x", "y"), name="mine")
+    study.run(seeds=[3], name="figure_9")
+    study.sweep({"a": study.system}, {"random": fim.random_allocation}, name="swept")
+    shown = Runs("smoke").figures
+    assert list(shown) == ["figure_9", "mine"] and list(shown["mine"]) == ["a, 1", "b, 2"]
+    short, unfolded = shown["mine"].values()
+    xr.testing.assert_equal(short.reward, history.reward.sel(x="a", y=1, drop=True)[:, :4])
+    assert "reward_weight" in short and "reward_weight" not in unfolded
 
 
 def test_own_runs_are_listed_whole_or_with_the_reason_why_not(study, tmp_path):
@@ -252,15 +219,14 @@ def test_own_runs_are_listed_whole_or_with_the_reason_why_not(study, tmp_path):
     files = [tmp_path / "a/_$x$.nc", tmp_path / "b/_$x$.nc", tmp_path / "channels.nc"]
     for path, saved in zip(files, [run, run, fim.draw_channels(fim.System())], strict=True):
         fim.save(saved, path)
-    study.train({"SAC": {"agent": "sac"}})
-    own = {"SAC": {"agent": "sac"}, "DDPG": {"agent": "ddpg"}}
-    explorer = Runs("smoke", [*files, tmp_path / "absent.nc"], own)
+    study.train({"SAC": {"agent": "sac"}}, name="mine")
+    explorer = Runs("smoke", [study.folders[0] / "mine.nc", *files, tmp_path / "absent.nc"])
     explorer.figure.value = "Your own runs"
     view = explorer.update(None)
     rates = [f"{path}, actor learning rate {rate}" for path in files[:2] for rate in (0.1, 0.01)]
-    assert list(numbers(view)) == [f"{name} (yours)" for name in ["SAC", *rates]]
+    assert list(numbers(view)) == [f"{name} (yours)" for name in ["mine.nc, curve SAC", *rates]]
     assert len(view.panels[0].axes[0].get_legend().get_texts()) == 6  # with "best found"
-    causes = ["DDPG is not stored", "channels.nc holds no training run", "absent.nc"]
+    causes = ["channels.nc holds no training run", "absent.nc"]
     assert all(cause in text for cause, text in zip(causes, view.problems, strict=True))
 
 

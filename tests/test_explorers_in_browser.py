@@ -41,9 +41,8 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH, to
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """A copy of the explorers on the smoke profile, beside the ablations that Runs reads."""
+    """A copy of the explorers on the smoke profile."""
     home = tmp_path_factory.mktemp("lab") / "explore"
-    shutil.copytree(ROOT / "notebooks/ablations", home.parent / "ablations")
     shutil.copytree(ROOT / "notebooks/explore/explorers", home / "explorers")
     (home / "slow.py").write_text(SLOW)
     for name in ("fim_morphing", "ris_splitting", "runs"):
@@ -368,15 +367,16 @@ def test_runs_shows_the_figures_curves_and_a_file_as_it_is_now(page, home):
         return pytest.approx(fim.statistics.final(history.total_power).mean().item(), rel=5e-3)
 
     study = fim.Study("smoke", output=home / "output", workers=1)
-    history = study.train({"AIW-Meta-SAC": {}, "Meta-DDPG": {"agent": "meta_ddpg"}})
+    curves = {"AIW-Meta-SAC": {}, "Meta-DDPG": {"agent": "meta_ddpg"}}
+    history = study.train(curves, name="figure_5_comparison")
     unreported = study.run(seeds=[1000])
     fim.save(unreported, home / "mine.nc")
     stored = {path: path.stat().st_mtime_ns for path in study.output.rglob("*")}
     with explorer(page, "runs") as box:
-        box.get_by_label("Figure").first.select_option(label="Figure 5: comparison")
+        box.get_by_label("Dataset").first.select_option(label="figure_5_comparison")
         box.get_by_label("Metric").select_option(label="Total power (W)")
         expected = {name: ends(history.sel(curve=name)) for name in history.curve.values}
-        numbers = shown(box, "Figure 5: comparison. Total power (W)")
+        numbers = shown(box, "figure_5_comparison. Total power (W)")
         assert numbers == expected | {"mine.nc (yours)": ends(unreported.history)}
         expect(box.get_by_label("Curves").first.locator("option")).to_have_text(list(numbers))
         check_layout(page, box)

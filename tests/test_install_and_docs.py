@@ -23,7 +23,7 @@ assert (0 < metrics.energy_efficiency).all() and (metrics.energy_efficiency <= b
 assert history.sizes["seed"] == 3 and table.error.values.tolist() == ["", ""]
 quick = fim.Study("quick", workers=1)
 assert quick.sweep({"a": quick.system}, {"solver": fim.solve}, draws=2).feasible.all()
-assert quick.draws == 50 and quick.store.local.samefile("results/local")
+assert quick.draws == 50 and quick.local.samefile("results/local")
 ours = [module for name, module in sys.modules.items() if name.startswith("fim_lib")]
 print(*(module.__file__ for module in ours), sep="\\n")
 """

@@ -1,5 +1,6 @@
 """Signals, a full disk, a second command and a lost worker: the same numbers in the end."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -10,23 +11,39 @@ import psutil
 import pytest
 from profiles import assert_unbroken, project, study
 
-from fim_lib.learning.algorithm import Trainer
-from fim_lib.store import jobs, scheduling, store
+from fim_lib.learning.runs import training_run
+from fim_lib.store.store import Store
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and limits")
 
 SCRIPT = """
-import signal, fim_lib as fim
+import signal, time, xarray as xr, fim_lib as fim
 signal.signal(signal.SIGINT, signal.default_int_handler)
-{setup}
-fim.Study(r"{path}", output=r"{path.parents[1]}", workers={workers}, device="cpu",
-          checkpoint_seconds=0.05).run()
+study = fim.Study(r"{path}", output=r"{path.parents[1]}", workers={workers}, device="cpu",
+                  checkpoint_seconds={seconds})
+{work}
 """
 
 
-def start(path, workers=1, setup=""):
-    script = SCRIPT.format(path=path, workers=workers, setup=setup)
-    return subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True)
+def start(path, workers=1, work="study.run()", seconds=0.05):
+    """A command in a process group of its own, as in a terminal."""
+    script = SCRIPT.format(path=path, workers=workers, work=work, seconds=seconds)
+    env = os.environ | {"TMPDIR": str(path.parent)}
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True, "env": env}
+    return subprocess.Popen([sys.executable, "-c", script], **options)
+
+
+def ctrl_c(process):
+    """What a command says to Ctrl-C, which its workers get too."""
+    os.killpg(process.pid, signal.SIGINT)
+    said = process.communicate(timeout=120)[1]
+    assert process.returncode != 0 and "Traceback" not in said and said.count("Interrupted") == 1
+    return said.splitlines()[-1]
+
+
+def training(path):
+    """How many stacks have finished an episode, by the files that the progress bar follows."""
+    return sum(file.stat().st_size > 0 for file in path.parent.glob("tmp*/[0-9]"))
 
 
 def checkpoints(path):
@@ -42,47 +59,77 @@ def wait_for(condition):
 
 def resume(path, monkeypatch):
     """Finish the work in this process, and check that it went on from a checkpoint."""
-    played, episode = [], Trainer.episode
+    episodes, read = [], Store.checkpoint
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "episode", lambda t: [played.extend(t.seeds), episode(t)])
+        patch.setattr(Store, "checkpoint", lambda *x: episodes.append(state := read(*x)) or state)
         run = study(path).run()
-    assert 0 < len(played) < 2 * run.training.episodes
+    assert 0 < episodes[0]["done"] < run.training.episodes
     assert not checkpoints(path)
     assert_unbroken(run)
 
 
-@pytest.mark.parametrize(("how", "workers"), [("SIGINT", 1), ("SIGKILL", 2)])
-def test_after_a_signal_the_same_command_goes_on(tmp_path, monkeypatch, capsys, how, workers):
+def test_after_kill_9_the_same_command_goes_on(tmp_path, monkeypatch, capsys):
     path = project(tmp_path, episodes=60)
-    with start(path, workers) as process:
+    with start(path, workers=2) as process:
         wait_for(lambda: checkpoints(path))
         children = psutil.Process(process.pid).children()
-        process.send_signal(getattr(signal, how))
-        said = process.communicate(timeout=60)[1]
-    assert process.returncode != 0 and "%|" not in said
-    assert how != "SIGINT" or said.endswith(f"{scheduling.INTERRUPTED}\n")
+        process.kill()
+        assert "%|" not in process.communicate(timeout=60)[1]
     wait_for(lambda: all(not c.is_running() or c.status() == "zombie" for c in children))
     resume(path, monkeypatch)
     assert "Resuming" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_ctrl_c_saves_the_episodes_since_the_last_checkpoint(tmp_path, monkeypatch, workers):
+    path = project(tmp_path, episodes=70)
+    with start(path, workers, seconds=1000) as process:
+        wait_for(lambda: training(path))
+        line = ctrl_c(process)
+    paused = sum(len(file.stem.split("_")) for file in checkpoints(path))
+    assert (
+        paused
+        and line == f"Interrupted: 0 of 3 results are stored, and {paused} have a checkpoint."
+    )
+    resume(path, monkeypatch)
+
+
+def test_ctrl_c_while_workers_start_says_that_nothing_is_saved(tmp_path):
+    with start(path := project(tmp_path), workers=2) as process:
+        assert process.stderr.readline().startswith("Training")
+        line = ctrl_c(process)
+    assert line == "Interrupted: 0 of 3 results are stored, and 0 have a checkpoint."
+    assert not checkpoints(path)
+
+
+@pytest.mark.parametrize(("reuse", "stored"), [("v1", 2), (None, 0)])
+def test_ctrl_c_counts_the_finished_points_that_are_stored(tmp_path, reuse, stored):
+    points = "[{'s': s} for s in (0, 0, 999, 999, 999)]"
+    work = f"study.map(lambda s: time.sleep(s) or xr.Dataset(), {points}, reuse={reuse!r})"
+    with start(path := project(tmp_path), 2, work) as process:
+        wait_for(lambda: training(path) == 2)
+        line = ctrl_c(process)
+    assert line.startswith(f"Interrupted: {stored} of 5 results are stored")
+    assert len(list(tmp_path.glob("results/local/*.nc"))) == stored
 
 
 def test_after_a_full_disk_the_same_command_goes_on(tmp_path, monkeypatch):
     """A limit on file size makes a real write fail part-way, once the replay has grown."""
     path = project(tmp_path, episodes=60)
     one = study(path)
-    first, _ = jobs.advance(one.system, one.training, one.seeds, "cpu", None, 0)
+    first = training_run(one.system, one.training, one.seeds, "cpu", {}, lambda done: True)
     limit = sum(array.nbytes for array in first.values()) + 400_000
     setup = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))"
-    with start(path, setup=setup) as process:
+    with start(path, work=f"{setup}; study.run()") as process:
         assert "OSError" in process.communicate(timeout=180)[1]
     assert not list(tmp_path.rglob("*.partial*"))
     resume(path, monkeypatch)
 
 
 def test_a_damaged_checkpoint_is_named_and_its_runs_start_again(tmp_path, monkeypatch, capsys):
-    path, write = project(tmp_path), store.write_checkpoint
+    path, write = project(tmp_path), Store.keep_checkpoint
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(scheduling, "write_checkpoint", lambda *call: [write(*call), 1 / 0])
+        patch.setattr(Store, "keep_checkpoint", lambda *call: [write(*call), 1 / 0])
         study(path, checkpoint_seconds=0).run()
     (victim,) = checkpoints(path)
     content = bytearray(victim.read_bytes())

@@ -1,7 +1,8 @@
 """Parameter files, statistics and the way from a notebook to the report."""
 
-import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,13 +11,17 @@ import nbformat
 import pandas as pd
 import pypandoc
 import pytest
-from fim_lib.store.profile import read_profile
 from profiles import project
+from test_interruptions import checkpoints, training, wait_for
 
 import fim_lib as fim
-from fim_lib.report import pipeline, presenting, rendering
+from fim_lib import pipeline
+from fim_lib.profile import read_profile
+from fim_lib.report import presenting, rendering
+from fim_lib.report.notebooks import Notebook
 from fim_lib.report.presenting import markdown_table, show_figure
 
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 CLEAN = "draws: 10\ntraining:\n  actor_learning_rate: 0.001\n  agent: sac\n  episodes: 8000\n"
 
 
@@ -75,31 +80,48 @@ def test_a_label_in_a_table_stays_text():
     assert "<script>" not in pypandoc.convert_text(table, "html", rendering.READER)
 
 
-@pytest.fixture
-def path(tmp_path):
-    path = project(tmp_path)
+def write_notebook(path, name, *sources):
+    """A notebook of the project at `path`, whose `sources` are cells of the report."""
     cells = [
         ('profile = "quick"\nrates = [1.0]', "parameters"),
         ("import fim_lib as fim, matplotlib.pyplot as plt\nstudy = fim.Study(profile)", "other"),
-        ("plt.plot(rates); study.figure(plt.gcf(), 'mine', f'Sum {sum(rates)}.')", "report"),
+        *((source, "report") for source in sources),
     ]
     code = [nbformat.v4.new_code_cell(source, metadata={"tags": [tag]}) for source, tag in cells]
     kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
-    (tmp_path / "notebooks").mkdir()
     notebook = nbformat.v4.new_notebook(cells=code, metadata={"kernelspec": kernel})
-    nbformat.write(notebook, tmp_path / "notebooks" / "mine.ipynb")
+    (folder := path.parents[1] / "notebooks").mkdir(exist_ok=True)
+    nbformat.write(notebook, folder / f"{name}.ipynb")
+
+
+@pytest.fixture
+def path(tmp_path):
+    figure = "plt.plot(rates); study.figure(plt.gcf(), 'mine', f'Sum {sum(rates)}.')"
+    write_notebook(path := project(tmp_path), "mine", figure)
     return path
 
 
-def test_a_copied_notebook_reaches_the_report(path, tmp_path):
+def make(path, **env):
+    env = os.environ | {"PROFILE": path.stem, "FIM_OUTPUT": "", "TMPDIR": str(path.parent)} | env
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True, "env": env}
+    return subprocess.Popen(
+        [sys.executable, "-m", pipeline.__name__], cwd=path.parents[1], **options
+    )
+
+
+def test_a_users_notebooks_reach_the_report_and_readers_wait_for_their_data(path, tmp_path):
     path.write_text(path.read_text() + "notebooks: {mine: {rates: [1e-1, 2]}}")
-    environment = os.environ | {"PROFILE": "tiny", "FIM_OUTPUT": ""}
-    command = [sys.executable, "-m", pipeline.__name__]
-    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    write_notebook(path, "first", "study.say(f\"Of {study.open('mine').draw.size} draws.\")")
+    write_notebook(path, "second", "study.sweep({1: study.system}, {'a': fim.solve}, name='mine');")
+    (tmp_path / "notebooks/contents.yaml").write_text("title: My paper")
+    with make(path) as process:
+        said = process.communicate()[1]
+    assert process.returncode == 0, said
     assert [one.name for one in (tmp_path / "reports").iterdir()] == ["local"]
     page = (tmp_path / "reports/local/tiny/report.html").read_text()
     assert "Sum 2.1." in page and "data:image/png" in page
     assert "Figure 1." in page and 'alt="Values against' in page and "mine.ipynb" in page
+    assert "<title>My paper" in page and "Of 3 draws." in page and "results/tiny/mine.nc" in page
     assert "plt.plot" not in page and 'src="http' not in page
     for name in ("report.pdf", "figures/mine.pdf"):
         assert (tmp_path / "reports/local/tiny" / name).read_bytes().startswith(b"%PDF")
@@ -114,16 +136,42 @@ def test_a_figure_outside_make_goes_to_the_ignored_folder(tmp_path, capsys):
     assert str(folder) in capsys.readouterr().err
 
 
-def test_a_copy_of_a_notebook_never_replaces_the_originals_figure(tmp_path, capsys):
-    for name in ("ours", "copy"):
-        (tmp_path / f"{name}.figures").mkdir()
-        for kind in ("pdf", "png"):
-            (tmp_path / f"{name}.figures/a.{kind}").write_text(name)
-    for names in (["ours"], ["copy", "ours"]):
-        notebooks = [tmp_path / f"{name}.ipynb" for name in names]
-        pipeline.gather_figures(notebooks, tmp_path, tmp_path / "figures")
-    assert [file.read_text() for file in tmp_path.glob("figures/a.*")] == 2 * ["ours"]
-    assert str(tmp_path / "copy.figures/a.pdf") in capsys.readouterr().out
+def test_ctrl_c_under_make_saves_the_training_and_says_so_in_one_line(tmp_path):
+    write_notebook(path := project(tmp_path, episodes=70), "mine", "study.run()")
+    with make(path, FIM_WORKERS="2") as process:
+        wait_for(lambda: training(path))
+        os.killpg(process.pid, signal.SIGINT)
+        said = process.communicate(timeout=120)[1]
+    line = f"0 of 3 results are stored, and {len(checkpoints(path))} have a checkpoint."
+    assert checkpoints(path) and said.splitlines()[1:] == [f"mine.ipynb: Interrupted: {line}"]
+    assert process.returncode != 0
+
+
+def test_under_make_a_copy_of_a_notebook_cannot_take_the_originals_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("FIM_NAMES", str(tmp_path))
+    monkeypatch.setenv("FIM_NOTEBOOK", "ours.ipynb")
+    assert presenting.claim("dataset", "a") == presenting.claim("dataset", "a") == "a"
+    monkeypatch.setenv("FIM_NOTEBOOK", "copy.ipynb")
+    with pytest.raises(ValueError, match="ours.ipynb also has a dataset named 'a'"):
+        presenting.claim("dataset", "a")
+
+
+def test_a_notebooks_code_is_its_code_cells_and_the_common_modules(path):
+    def code():
+        return Notebook(folder, "mine.ipynb", path, {}, "").code
+
+    (common := (folder := path.parents[1] / "notebooks") / "common").mkdir()
+    (common / "mine.py").write_text("x = 1")
+    write_notebook(path, "mine", "%time y = 1")
+    first = code()
+    write_notebook(path, "mine", "%time y = 1\n# A comment.")
+    shutil.copytree(common, common / ".ipynb_checkpoints")
+    (common / ".#mine.py").write_text("not even Python")
+    assert code() == first
+    (common / "mine.py").write_text("x = 2")
+    second = code()
+    write_notebook(path, "mine", "%time y = 2")
+    assert len({first, second, code()}) == 3
 
 
 @pytest.mark.parametrize(("change", "kept"), [(1e-7, True), (0.01, False)])
@@ -131,46 +179,33 @@ def test_rounding_does_not_rewrite_a_figure_but_a_new_value_does(tmp_path, chang
     from matplotlib.figure import Figure
 
     files = []
-    for value in (0.5, 0.5 + change):
+    for value, folder in [(0.5, "ours"), (0.5 + change, "ours"), (0.5 + change, "new")]:
         (figure := Figure()).add_subplot().plot([0, value, 1])
-        show_figure(figure, tmp_path / "mine.figures", "a", "", None)
-        pipeline.gather_figures([tmp_path / "mine.ipynb"], tmp_path, tmp_path / "figures")
-        files.append(
-            [(tmp_path / one / "a.pdf").read_bytes() for one in ("mine.figures", "figures")]
-        )
-    (first_drawn, first_kept), (drawn, now) = files
-    assert drawn != first_drawn and (now == first_kept) == kept
+        show_figure(figure, tmp_path / folder, "a", "", [])
+        files.append((tmp_path / folder / "a.pdf").read_bytes())
+    first, now, drawn = files
+    assert drawn != first and now == (first if kept else drawn)
 
 
 def test_the_side_studies_follow_the_closing_notebook():
-    root = Path(__file__).parents[1]
-    names = [
-        one.relative_to(root / "notebooks").as_posix() for one in pipeline.find_notebooks(root)
-    ]
-    body = names[: names.index(pipeline.CLOSING)]
-    assert body[:2] == [pipeline.SUMMARY, "paper/figure_1_2_layout.ipynb"]
+    _, names = pipeline.find_notebooks(NOTEBOOKS)
+    body = names[: names.index("paper/departures_and_limits.ipynb")]
+    assert body[:2] == ["paper/summary.ipynb", "paper/figure_1_2_layout.ipynb"]
     assert {name.split("/")[0] for name in body} == {"paper", "ablations"}
 
 
-def test_notebooks_that_run_side_by_side_come_from_different_folders():
-    paths = [Path(name) for name in ("b/1", "b/2", "b/3", "a/1", "c/1", "c/2")]
-    assert list(map(str, pipeline.in_turns(paths))) == ["b/1", "a/1", "c/1", "b/2", "c/2", "b/3"]
+@pytest.mark.parametrize(("cores", "at_once", "each"), [(1, 1, 1), (2, 2, 1), (17, 2, 8)])
+def test_reproducing_never_starts_more_workers_than_cores(cores, at_once, each):
+    assert pipeline.share_cores(fim.Study("paper", workers=cores), "reproduce") == (at_once, each)
 
 
-@pytest.mark.parametrize(("cores", "at_once", "each"), [(1, 1, "1"), (2, 2, "1"), (17, 2, "8")])
-def test_reproducing_never_starts_more_workers_than_cores(monkeypatch, cores, at_once, each):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    assert pipeline.share_cores(fim.Study("paper", workers=cores), "reproduce") == at_once
-    assert os.environ["FIM_WORKERS"] == each
-
-
-def test_only_notebooks_with_no_figure_and_no_part_in_the_report_can_be_left_out():
-    root = Path(__file__).parents[1]
-    drawn = filter(pipeline.draws_anything, pipeline.find_notebooks(root))
-    names = {one.relative_to(root / "notebooks").as_posix() for one in drawn}
-    owners = json.loads((root / "reports/figures/sources.json").read_text()).values()
-    assert names >= {*owners, pipeline.SUMMARY, pipeline.CLOSING}
-    assert not any(name.startswith("course/") for name in names)
+def test_the_lessons_run_live_and_their_stored_outputs_are_of_their_code():
+    contents, _ = pipeline.find_notebooks(NOTEBOOKS)
+    paper = fim.Study("paper")
+    for name in contents.lessons:
+        lesson = Notebook(NOTEBOOKS, name, Path(), paper.profile.notebooks, paper.digest)
+        assert lesson.outputs_are_current, f"{name} was edited: run `make accept`"
+        assert not any("reuse=" in cell.source for cell in lesson.nb.cells if "outputs" in cell)
 
 
 def test_a_summarys_headings_are_words_with_units(monkeypatch):
@@ -207,15 +242,15 @@ def test_importing_the_library_loads_no_notebook_or_report_stack():
 
 
 def test_every_notebook_stores_outputs_for_nbval():
-    for notebook in pipeline.find_notebooks(Path(__file__).parents[1]):
-        assert any(cell.get("outputs") for cell in nbformat.read(notebook, 4).cells), notebook
+    for name in pipeline.find_notebooks(NOTEBOOKS)[1]:
+        assert any(cell.get("outputs") for cell in nbformat.read(NOTEBOOKS / name, 4).cells), name
 
 
 def test_the_readmes_headline_is_the_summarys():
     """nbval ties the summary's stored output to results/, and this ties the README to that."""
     root = Path(__file__).parents[1]
-    summary = root / "notebooks" / "paper" / "summary.ipynb"
-    written = " ".join(" ".join(rendering.sections(summary, root)).split())
+    summary = nbformat.read(NOTEBOOKS / "paper/summary.ipynb", 4)
+    written = " ".join(" ".join(rendering.sections("summary", summary, root, [])).split())
     section = (root / "README.md").read_text().split("## What we found")[1].split("\n## ")[0]
     claims = [block for block in section.split("\n\n") if block.startswith(("- ", "| "))]
     assert len(claims) == 2

@@ -42,15 +42,10 @@ def report(folder, *sources):
     (folder / "source").mkdir()
     (folder / "source/my sketch.png").write_bytes(picture.getvalue())
     pasted = {"image.png": {"image/png": base64.b64encode(picture.getvalue()).decode()}}
-    for index, source in enumerate(sources):
-        cell = nbformat.v4.new_markdown_cell(
-            source, metadata={"tags": ["report"]}, attachments=pasted
-        )
-        run = {"papermill": {"input_path": str(folder / "source/mine.ipynb")}}
-        nbformat.write(
-            nbformat.v4.new_notebook(cells=[cell], metadata=run), folder / f"{index}.ipynb"
-        )
-    rendering.render(sorted(folder.glob("*.ipynb")), folder)
+    about = {"metadata": {"tags": ["report"]}, "attachments": pasted}
+    cells = [nbformat.v4.new_markdown_cell(source, **about) for source in sources]
+    notebooks = {f"{i}.ipynb": nbformat.v4.new_notebook(cells=[c]) for i, c in enumerate(cells)}
+    rendering.render(notebooks, folder / "source", folder, "A title", [])
     return (folder / "report.html").read_text(encoding="utf-8")
 
 
@@ -92,21 +87,23 @@ def test_figures_and_tables_are_numbered_linked_and_repeatable(tmp_path):
     tables = {"one": {"text/markdown": table}, "two": {"text/markdown": f"{table}\n\nTable: Last."}}
     (results := tmp_path / "results" / "mine").mkdir(parents=True)
     (results / "two.nc").touch()
+    notebooks = {}
     for name in ("one", "two"):
-        about = {"name": name, "caption": "In [0, π).", "alt": 'y "against" x', "dataset": name}
+        about = {"name": name, "caption": "In [0, π).", "alt": 'y "against" x', "datasets": [name]}
         shown = [nbformat.v4.new_output("display_data", data, metadata=about)]
-        shown += [nbformat.v4.new_output("display_data", tables[name], metadata={"dataset": "two"})]
+        shown += [
+            nbformat.v4.new_output("display_data", tables[name], metadata={"datasets": ["two"]})
+        ]
         text = f"## Part {name}\n\n[see](b.ipynb#two)\n\n{table}\n\n" + "Table: Mine." * (
             name == "two"
         )
         cells = [nbformat.v4.new_markdown_cell(text), nbformat.v4.new_code_cell(outputs=shown)]
         for cell in cells:
             cell.metadata["tags"] = ["report"]
-        (tmp_path / "notebooks").mkdir(exist_ok=True)
-        nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / f"notebooks/{name}.ipynb")
+        notebooks[f"{name}.ipynb"] = nbformat.v4.new_notebook(cells=cells)
     files = []
     for _ in range(2):
-        rendering.render(sorted(tmp_path.glob("notebooks/*")), tmp_path, results)
+        rendering.render(notebooks, tmp_path, tmp_path, "A title", [results, results])
         files.append((tmp_path / "report.pdf").read_bytes())
     assert files[0] == files[1]
     page = (tmp_path / "report.html").read_text(encoding="utf-8")

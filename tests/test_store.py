@@ -1,37 +1,30 @@
-"""Nothing is computed twice, and nothing stale comes back."""
+"""The library's own work is computed once, and again when its settings or its code change."""
 
+import ast
 import os
+import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import xarray as xr
-from fim_lib.store.fingerprint import Fingerprint
-from profiles import assert_unbroken, project, study
+from profiles import assert_unbroken, edit_library, project, study
 
 import fim_lib as fim
-from fim_lib.io.files import write
-from fim_lib.learning import losses
+from fim_lib.learning.history import thinned
 from fim_lib.model import memory
-from fim_lib.store import fingerprint as fingerprints
-from fim_lib.store import jobs, scheduling
-from fim_lib.store.store import StaleResultError
+from fim_lib.store import code, progress
+from fim_lib.store.keys import described
+
+PACKAGE = Path(fim.__file__).parent
 
 
 @pytest.fixture
 def path(tmp_path):
     return project(tmp_path)
-
-
-def edit_library(monkeypatch, file="model/system.py", line=b"EDITED = 1"):
-    """As if the file had been edited before Python started."""
-    sources = fingerprints.sources()
-    sources[file] += b"\n" + line
-    monkeypatch.setattr(fingerprints, "sources", lambda: sources)
-    monkeypatch.setattr(fingerprints, "AS_IMPORTED", sources)
 
 
 def test_a_run_that_two_callers_need_is_computed_once_and_new_seeds_alone_are_added(path, capsys):
@@ -52,64 +45,55 @@ def test_an_edit_to_the_settings_or_the_library_recomputes(path, capsys, monkeyp
     assert capsys.readouterr().err.count("Training 2 run(s)") == 3
 
 
-def test_recomputing_can_be_forced_and_is_done_once(path, capsys):
-    study(path).run()
-    forced = study(path, recompute=True)
-    forced.run()
-    forced.train({"a": {}})
+def test_an_edit_to_the_agents_leaves_a_solvers_result(path, monkeypatch, capsys):
+    study(path).sweep({"b": fim.System()}, {"solver": fim.solve})
+    edit_library(monkeypatch, "learning.runs")
+    study(path).sweep({"b": fim.System()}, {"solver": fim.solve})
+    assert capsys.readouterr().err.count("Computing") == 1
+
+
+def test_recomputing_can_be_forced(path, capsys):
+    for recompute in (False, True, False):
+        study(path, recompute=recompute).run()
     assert capsys.readouterr().err.count("Training 2 run(s)") == 2
 
 
-def test_a_files_digest_ignores_only_comments_docstrings_and_layout():
-    digest = fingerprints.code_digest
-    assert digest(b"def f(): return [0]") == digest(b'def f():  # a\n "b"\n return [\n0,\n]')
-    assert len({digest(b"x = [%s]" % text) for text in (b"", b"0", b"None", b"0.0", b"''")}) == 5
+def digest(source):
+    return code.digest(code.syntax(ast.parse(source)))
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "def f(): return {}",
-        "K = {}\ndef f(): return K",
-        "def g(): return {}\ndef f(): return [g() for _ in 'a']",
-        "def f(k={}): return k",
-        "f = (lambda k: lambda: k)({})",
-        "class C:\n def __call__(self): return {}\nf = C()",
-        "import functools\nf = functools.partial(print, {})",
-        "import torch\nN = torch.nn.Linear(1, 1, False); N.weight.data[:] = {}\ndef f(): return N",
-        "import numpy\nA = numpy.zeros(9999); A[5000] = {}\ndef f(): return A",
-        "import functools\n@functools.cache\ndef g(): return {}\ndef f(): return g()",
-        "import torch\nf = torch.tensor({}, dtype=torch.bfloat16)",
-        "import fim_lib\nclass C(fim_lib.System):\n own: int = {}\nf = C()",
-        "import fim_lib\nclass C(fim_lib.System):\n def power(self, link): return {}\nf = C()",
-        "import torch\n@torch.no_grad()\ndef f(): return {}",
-    ],
-)
-def test_a_users_function_is_keyed_on_all_that_it_uses(source):
-    def digest(number):
-        names = {"__name__": "__main__"}
-        exec(source.format(number), names)
-        return Fingerprint(names["f"]).exact
-
-    assert digest(1) == digest(1) != digest(2)
+def test_a_digest_ignores_only_comments_docstrings_and_layout():
+    assert digest("def f(): return [0]") == digest('def f():  # a\n "b"\n return [\n0,\n]')
+    assert len({digest(f"x = [{text}]") for text in ("", "0", "None", "0.0", "''")}) == 5
+    assert digest("if a:\n b()\n c()") != digest("if a:\n b()\nc()")
 
 
-def test_a_key_is_the_same_in_another_process():
-    value = "[fim.System(), fim.Training(), fim.solve, {'a', 'b', 'c'}]"
-    code = (
-        f"import fim_lib as fim, {fingerprints.__name__} as f; print(f.Fingerprint({value}).exact)"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert printed.strip() == Fingerprint(eval(value)).exact
+def test_every_module_that_can_compute_counts():
+    folders = [PACKAGE / name for name in ("model", "solvers", "learning", "analysis", "io")]
+    files = [file.relative_to(PACKAGE.parent) for one in folders for file in one.rglob("*.py")]
+    tracked = [file for file in files if all(map(str.isidentifier, file.with_suffix("").parts))]
+    names = {".".join(file.with_suffix("").parts) for file in tracked if file.stem != "__init__"}
+    assert names <= code.library().keys()
 
 
-def test_an_added_field_moves_no_key():
-    class Wider(fim.System):
-        __module__ = fim.System.__module__
-        unused: int = 3
+def test_no_editors_file_counts_and_a_key_is_the_same_in_another_process(tmp_path):
+    copy = shutil.copytree(PACKAGE, tmp_path / "fim_lib") / "model"
+    (copy / ".ipynb_checkpoints").mkdir(exist_ok=True)
+    sides = [".ipynb_checkpoints/system-checkpoint.py", ".#system.py", "._system.py"]
+    for name in [*sides, "system (copy).py", "system_old.py", "Untitled.py"]:
+        (copy / name).write_text("not even Python")
+    with (copy / "system.py").open("a") as file:
+        file.write("# A comment.\n")
+    value = "[code.library(), described([fim.System(paths=3), fim.Training(), fim.solve])]"
+    script = "import fim_lib as fim; from fim_lib.store.keys import code, described\n"
+    script += f"print(fim.__file__, code.digest({value}))"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert printed.split() == [str(tmp_path / "fim_lib/__init__.py"), code.digest(eval(value))]
 
-    keys = [Fingerprint(one).portable for one in (fim.System(), Wider(), Wider(unused=4))]
-    assert keys[0] == keys[1] != keys[2]
+
+def test_a_settings_last_bits_move_no_key():
+    one, near, other = (fim.System(max_power_w=w) for w in (0.1, np.nextafter(0.1, 1), 0.10001))
+    assert described(one) == described(near) != described(other)
 
 
 def test_a_sweep_is_compare_on_paired_draws_and_stops_at_a_failure(path, capsys):
@@ -130,98 +114,13 @@ def test_a_sweep_is_compare_on_paired_draws_and_stops_at_a_failure(path, capsys)
         np.testing.assert_allclose(table[name].sel(db=20, ris="star"), direct[name])
 
 
-def use(path, **options):
-    one = study(path, **options)
-    return one, one.train({"a": {}}), one.sweep({"b": one.system}, {"solver": fim.solve})
-
-
-@pytest.fixture
-def published(path, monkeypatch, capsys):
-    with monkeypatch.context() as patch:
-        patch.setenv("FIM_MODE", "reproduce")
-        one, *results = use(path)
-        one.store.publish()
-    capsys.readouterr()
-    return results
-
-
-def make(monkeypatch, path, mode, accept=""):
-    with monkeypatch.context() as patch:
-        patch.setenv("FIM_MODE", mode)
-        patch.setenv("FIM_ACCEPT", accept)
-        one, *results = use(path)
-        one.store.publish()
-    return results
-
-
-def test_any_edit_stops_committed_results_until_accepted(path, published, monkeypatch, capsys):
-    files = {file: file.read_bytes() for file in path.parents[1].glob("results/tiny/*.nc")}
-    edit_library(monkeypatch, line=b"# A comment")
-    use(path, output=path.parent / "clone")
-    edit_library(monkeypatch)
-    with pytest.raises(
-        StaleResultError, match="model/system.py changed.*make refresh.*make accept"
-    ):
-        use(path)
-    make(monkeypatch, path, "accept", "all")
-    _, *again = use(path, output=path.parent / "clone")
-    for before, after in zip(published, again, strict=True):
-        xr.testing.assert_equal(before, after)
-    notes = capsys.readouterr().err
-    assert "Training" not in notes and "Computing" not in notes
-    assert all(file.read_bytes() == content for file, content in files.items())
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        (fim.System, "static_power_w", property(lambda system: 1.15)),
-        (losses, "td_target", lambda agent, batch, value: batch.reward + 0.5),
-    ],
-)
-def test_an_edit_that_changes_the_numbers_cannot_be_accepted(path, published, monkeypatch, edit):
-    edit_library(monkeypatch)
-    monkeypatch.setattr(*edit)
-    with pytest.raises(StaleResultError, match="does change.*make refresh PROFILE=tiny"):
-        make(monkeypatch, path, "accept", "all")
-    fresh, _ = make(monkeypatch, path, "refresh")
-    assert not fresh.equals(published[0])
-    xr.testing.assert_equal(use(path, output=path.parent / "clone")[1], fresh)
-
-
-def test_a_moved_default_that_no_probe_sees_cannot_be_accepted(path, published, monkeypatch):
-    packed = fim.load(file := path.parents[1] / "results/tiny/results.nc")
-    packed["record"] = packed.record.str.replace(
-        'capacity\\": 1000000', 'capacity\\": 999', regex=False
-    )
-    write(packed, file)
-    edit_library(monkeypatch)
-    with pytest.raises(StaleResultError, match="replay_capacity is 1000000, not 999"):
-        make(monkeypatch, path, "accept", "all")
-
-
-def test_runs_can_be_accepted_while_the_rest_is_recomputed(path, published, monkeypatch, capsys):
-    edit_library(monkeypatch, "solvers/solve.py")
-    make(monkeypatch, path, "refresh", "training_run")
-    notes = capsys.readouterr().err
-    assert "Training" not in notes and notes.count("Computing 1 result") == 2
-
-
-def test_an_edit_to_the_agents_leaves_a_solvers_result(path, published, monkeypatch, capsys):
-    edit_library(monkeypatch, "learning/runs.py")
-    study(path).sweep({"b": fim.System()}, {"solver": fim.solve})
-    assert "Computing" not in capsys.readouterr().err
-
-
-def test_a_committed_run_without_its_policy_says_how_to_get_it(path, published):
-    clone = {"output": path.parent / "clone"}
-    with pytest.raises(ValueError, match="recompute=True"):
-        study(path, **clone).run().policy(0)
-    study(path, recompute=True, **clone).run(seeds=[0])
-    run = study(path, **clone).run()
-    assert fim.compare(run.system, run.channels(0), {"a": run.policy(0)}).error == ""
-    with pytest.raises(ValueError, match="recompute=True"):
-        run.policy(1)
+def test_a_sweep_with_gaps_and_odd_labels_can_be_named(path):
+    systems = {(None, "a"): fim.System(), (2, "b"): fim.System(phase_bits=2)}
+    methods, over = {"random": fim.random_allocation}, ("bits", "case")
+    plain = study(path).sweep(systems, methods, over).energy_efficiency
+    named = study(path).sweep(systems, methods, over, name="gaps").energy_efficiency
+    assert plain.isnull().all(["scheme", "draw"]).values.tolist() == [[False, True], [True, False]]
+    np.testing.assert_allclose(named, plain, rtol=1e-7)
 
 
 def test_a_damaged_result_is_named_and_recomputed(path, capsys):
@@ -236,57 +135,30 @@ def test_a_damaged_result_is_named_and_recomputed(path, capsys):
 
 def test_thinning_averages_blocks():
     run = xr.Dataset({"x": ("episode", torch.arange(401.0).numpy())}, {"episode": range(1, 402)})
-    thin = jobs.thinned(run)
+    thin = thinned(run)
     assert list(thin.episode[[0, -1]]) == [3, 401] and list(thin.x[[0, -1]]) == [1, 399.5]
-    xr.testing.assert_equal(jobs.thinned(thin), thin)
+    xr.testing.assert_equal(thinned(thin), thin)
 
 
-def test_a_package_installed_outside_the_environment_is_keyed_by_name(tmp_path):
-    (tmp_path / "extra.py").write_text(
-        "import threading\nLOCK = threading.Lock()\ndef f(): return LOCK\n"
-    )
-    (tmp_path / "extra-1.0.dist-info").mkdir()
-    code = f"import extra, re, {fingerprints.__name__} as f\n"
-    code += "for x in 'aab': print(f.Fingerprint([extra.f, re.compile(x), int | None]).exact)"
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    keys = subprocess.check_output([sys.executable, "-c", code], env=environment).split()
-    assert keys[0] == keys[1] != keys[2]
-
-
-def test_a_long_sweep_needs_few_open_files(path):
+def test_a_long_call_needs_few_open_files(path):
     resource = pytest.importorskip("resource")
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 30, hard))
     try:
-        results = study(path).map(lambda x: xr.Dataset({"x": x}), [{"x": x} for x in range(260)])
+        each = [{"x": x} for x in range(60)]
+        results = study(path).map(lambda x: xr.Dataset({"x": x}), each, reuse="v1")
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    assert [one.x.item() for one in results] == list(range(260))
+    assert [one.x.item() for one in results] == list(range(60))
 
 
 def test_progress_is_counted_in_episodes_and_only_for_a_terminal(path, monkeypatch):
-    bars, tqdm = [], scheduling.tqdm
-    monkeypatch.delenv("TQDM_DISABLE", raising=False)
-    monkeypatch.setattr(scheduling, "tqdm", lambda **how: bars.append(how) or tqdm(**how))
+    bars, tqdm = [], progress.tqdm.tqdm
+    monkeypatch.setattr(progress.tqdm, "tqdm", lambda **how: bars.append(how) or tqdm(**how))
     for terminal in (False, True):
         monkeypatch.setattr(sys.stderr, "isatty", lambda terminal=terminal: terminal)
         study(path, recompute=True).run()
-    assert [(bar["total"], bar["disable"]) for bar in bars[::2]] == [(8, True), (8, False)]
-    one, done = study(path), []
-    jobs.advance(one.system, one.training, [0], "cpu", None, 120, done.append)
-    assert done == [1, 2, 3, 4]
-
-
-def test_progress_in_jupyter_is_one_grey_line_and_not_standard_error(path, monkeypatch, capsys):
-    shown, tqdm = [], scheduling.tqdm
-    handle = SimpleNamespace(update=lambda line, raw: shown.append(line))
-    monkeypatch.setattr("IPython.display.display", lambda line, **_: shown.append(line) or handle)
-    monkeypatch.setattr(scheduling, "in_jupyter", lambda: True)
-    monkeypatch.setattr(
-        scheduling, "tqdm", lambda **how: tqdm(**how | {"delay": 0, "disable": False})
-    )
-    study(path).compute(lambda: xr.Dataset())
-    assert "100%|████" in shown[-1]["text/html"] and "%|" not in capsys.readouterr().err
+    assert [(bar["total"], bar["disable"]) for bar in bars[::2]] == [(4, True), (4, False)]
 
 
 @pytest.mark.parametrize(("line", "version"), [("0::/job/step", 0), ("4:memory:/job/step", 1)])

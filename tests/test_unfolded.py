@@ -1,14 +1,12 @@
 """The unfolded policy."""
 
-import math
-
 import numpy as np
 import pytest
 import xarray as xr
-from fim_lib.store.jobs import advance
 from test_solve import AWKWARD, DEFAULT, solved
 
 import fim_lib as fim
+from fim_lib.learning.runs import training_run
 from fim_lib.learning.settings import Training
 from fim_lib.learning.unfolded import UnfoldedPolicy, initial_weights
 
@@ -52,11 +50,11 @@ def test_relabelling_users_subcarriers_and_elements_changes_nothing(policy):
 
 def test_a_run_depends_on_its_seed_alone_and_resumes_exactly():
     stack = fim.train(DEFAULT, seeds=[3, 4], **SHORT).dataset.sel(seed=4)
-    checkpoint, _ = advance(DEFAULT, Training(**SHORT), [4], "cpu", None, 0)
-    for _ in range(5):
-        checkpoint, _ = advance(DEFAULT, Training(**SHORT), [4], "cpu", checkpoint, 0)
-    _, (resumed,) = advance(DEFAULT, Training(**SHORT), [4], "cpu", checkpoint, math.inf)
-    xr.testing.assert_equal(resumed, stack[list(resumed.data_vars)])
+    checkpoint = {}
+    for _ in range(6):
+        checkpoint = training_run(DEFAULT, Training(**SHORT), [4], "cpu", checkpoint, bool)
+    (resumed,) = training_run(DEFAULT, Training(**SHORT), [4], "cpu", checkpoint, lambda _: False)
+    xr.testing.assert_equal(resumed.assign_coords(seed=4), stack[list(resumed.data_vars)])
     assert (resumed.weights != initial_weights(4).numpy()).any()
 
 

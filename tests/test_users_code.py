@@ -1,4 +1,4 @@
-"""A user's code in a Study: never a stale result, and it runs wherever it can."""
+"""A user's code in a Study: computed each time, unless they vouch for it, and on any worker."""
 
 import functools
 import importlib
@@ -7,13 +7,16 @@ import sys
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import xarray as xr
 from profiles import project, study
 
 import fim_lib as fim
-from fim_lib.store import scheduling
+from fim_lib.learning import losses
+from fim_lib.model import metrics
+from fim_lib.store.keys import all_ours, described
 
 LINK = dict(
     users_transmit=0, users_reflect=1, subcarriers=1, morphing_range_wavelengths=0, ris="none"
@@ -62,45 +65,138 @@ def scaled(scale):
     return method
 
 
-def assert_true(one, methods, system=None):
+def assert_true(one, methods, system=None, **options):
     """A sweep must give what `compare` gives now."""
     system = system or one.system
-    swept = one.sweep({"a": system}, methods, draws=12).sel(case="a")
+    swept = one.sweep({"a": system}, methods, draws=12, **options).sel(case="a")
     direct = fim.compare(system, fim.draw_channels(system, 12), methods)
-    np.testing.assert_allclose(swept.energy_efficiency, direct.energy_efficiency)
+    np.testing.assert_allclose(swept.energy_efficiency, direct.energy_efficiency, rtol=1e-6)
 
 
-@pytest.mark.parametrize("source", ["file", "environment", "import"])
-def test_a_change_that_no_key_can_see_recomputes(path, monkeypatch, module, capsys, source):
+class Tariff(fim.System):
+    prices: list[float] = [1.0]
+
+    def circuit_power(self, height):
+        return super().circuit_power(height) + sum(self.prices) * float(os.getenv("TARIFF", "1"))
+
+
+@pytest.mark.parametrize(
+    ("value", "ours"),
+    [
+        ([fim.System(), fim.Training(), functools.partial(fim.solve, effort=0.2)], True),
+        (Tariff(), False),
+        (functools.wraps(fim.solve)(lambda *given: None), False),
+        (functools.partial(fim.solve, start=xr.Dataset()), False),
+        (fim.Training(channels=fim.draw_channels(fim.System())), False),
+        (fim.Training(actor=torch.nn.Linear), False),
+        (fim.load, False),
+    ],
+)
+def test_only_settings_and_the_librarys_code_are_the_librarys_work(value, ours):
+    assert all_ours(value) == ours
+
+
+@pytest.mark.parametrize("name", [None, "mine"])
+def test_without_reuse_a_method_is_computed_each_time(path, capsys, name):
     weights = path.with_name("weights.txt")
-    method = {
-        "file": scaled(lambda: weights.read_text()),
-        "environment": scaled(lambda: os.getenv("SCALE")),
-        "import": lambda *given: __import__("mine").method(*given),
-    }[source]
-    for scale, note in [("1", "Computing"), ("1", "Reusing"), ("1.01", "Computing")]:
+    method = scaled(lambda: weights.read_text())
+    for scale in ("1", "1", "1.01"):
         weights.write_text(scale)
-        monkeypatch.setenv("SCALE", scale)
-        module(scale)
-        assert_true(study(path), {"mine": method})
-        assert capsys.readouterr().err.startswith(note)
+        assert_true(study(path), {"mine": method}, name=name)
+        assert 'To keep it, pass reuse="v1".\nComputing 1' in capsys.readouterr().err
+    assert not list(path.parents[1].glob("results/local/*.nc"))
 
 
-def test_a_method_that_never_repeats_is_never_reused(path, capsys):
-    method = scaled(lambda: 1 + int.from_bytes(os.urandom(4)) / 2**32)
-    for _ in range(2):
-        study(path).sweep({"a": fim.System()}, {"mine": method})
-    assert "Reusing" not in capsys.readouterr().err
+def test_with_reuse_the_text_the_settings_and_the_syntax_decide(path, module, capsys):
+    steps = [("1", "v1", 1), ("(1)", "v1", 0), ("1", "v2", 1), ("0.5", "v1", 1), ("1", "v1", 0)]
+    for scale, reuse, computed in steps:
+        mine = module(scale)
+        assert_true(study(path), {"mine": mine.method}, mine.Cooled(), reuse=reuse)
+        assert capsys.readouterr().err.count("Computing") == computed
+    assert_true(study(path), {"mine": mine.method}, mine.Cooled(cooling_w=2), reuse="v1")
+    with pytest.raises(TypeError, match="reuse must be text"):
+        assert_true(study(path), {"mine": mine.method}, reuse=False)
 
 
-def test_a_function_is_reused_only_while_its_probe_agrees(path, monkeypatch, capsys):
-    def ramp(size):
-        return xr.Dataset({"x": ("i", float(os.getenv("SCALE")) * np.arange(size))})
+def test_code_that_was_edited_after_its_import_is_not_stored_as_the_new_code(path, module):
+    old = module(0.125)
+    path.parents[1].joinpath("mine.py").write_text(MODULE % 0.75)
+    assert_true(study(path), {"mine": old.method}, reuse="v1")
+    assert_true(study(path), {"mine": module(0.75).method}, reuse="v1")
 
-    for scale, probe in [(1, {"size": 2}), (1, {"size": 2}), (2, {"size": 2}), (3, None)]:
-        monkeypatch.setenv("SCALE", str(scale))
-        assert study(path).compute(ramp, probe, size=5).x[-1] == 4 * scale
-    assert capsys.readouterr().err.count("Reusing") == 1
+
+def test_the_functions_of_one_factory_are_kept_apart(path):
+    methods = {"half": scaled(lambda: 0.5), "whole": scaled(lambda: 1)}
+    assert_true(study(path), methods, reuse="v1")
+    assert_true(study(path), {"whole": methods["whole"]}, reuse="v1")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(): return {}",
+        "def f(k={}): return k",
+        "def f(*, k={}): return k",
+        "class C:\n def __call__(self): return {}\nf = C()",
+        "class C:\n def g(self): ...\nf = C().g; f.__self__.k = {}",
+        "class C:\n @property\n def g(self): return {}\nf = C()",
+        "class C:\n @staticmethod\n def g(): return {}\nf = C()",
+        "f = functools.partial(print, {})",
+        "f = torch.nn.Linear(1, 1, False); f.weight.data[:] = {}",
+        "f = np.zeros(9999); f[5000] = {}",
+        "f = pd.DataFrame([{}, 7], index=[0, 0])",
+        "f = xr.Dataset(dict(x=('i', [0, {}])))",
+        "@functools.cache\ndef f(): return {}",
+        "@torch.no_grad()\ndef f(): return {}",
+        "f = torch.tensor({}, dtype=torch.bfloat16)",
+        "class C(fim.System):\n own: list = [{}]\nf = C()",
+        "class C(fim.System):\n paths: int = {}\nf = C()",
+        "class B(fim.System):\n def power(self, link): return {}\nclass C(B): ...\nf = C()",
+    ],
+)
+def test_a_key_holds_the_functions_and_the_data_that_a_call_is_given(source):
+    def key(number):
+        names = {"__name__": "__main__", "np": np, "pd": pd, "xr": xr, "torch": torch}
+        exec(source.format(number), names := names | {"fim": fim, "functools": functools})
+        return described(names["f"])
+
+    assert key(1) == key(1) != key(2)
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        (fim.System, "power", lambda system, link: link.transmit_power + 7),
+        (fim.System, "static_power_w", property(lambda system: 7.0)),
+        (metrics, "TOLERANCE", -1.0),
+    ],
+)
+@pytest.mark.parametrize("reuse", [None, "v1"])
+def test_work_on_a_patched_library_is_true_and_never_serves_the_plain_one(
+    path, monkeypatch, patch, reuse
+):
+    def swept(**options):
+        systems = {db: fim.System(blockage_db=db) for db in (30, 40)}
+        table = study(path, **options).sweep(systems, methods, reuse=reuse, name="figure")
+        direct = fim.compare(systems[30], fim.draw_channels(systems[30], 3), methods)
+        values = table.feasible_energy_efficiency.sel(case=30)
+        np.testing.assert_allclose(values, direct.feasible_energy_efficiency, rtol=1e-6)
+        return values
+
+    methods = {"random": fim.random_allocation}
+    plain = swept()
+    with monkeypatch.context() as patching:
+        patching.setattr(*patch, raising=False)
+        assert (swept(workers=2) != plain).all()
+    xr.testing.assert_equal(swept(), plain)
+
+
+def test_a_patched_loss_trains_and_is_not_kept(path, monkeypatch):
+    plain = study(path).run(seeds=[0]).dataset
+    with monkeypatch.context() as patch:
+        patch.setattr(losses, "td_target", lambda agent, batch, value: batch.reward + 0.5)
+        assert not study(path).run(seeds=[0]).dataset.weights.equals(plain.weights)
+    xr.testing.assert_equal(study(path).run(seeds=[0]).dataset, plain)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -134,69 +230,31 @@ def test_a_cluster_needs_no_copy_of_the_users_files(path, request):
     assert run.history.total_power.min() > 50 and run.system.cooling_w == 50
 
 
-class Tariff(fim.System):
-    def circuit_power(self, height):
-        return super().circuit_power(height) + float(os.getenv("TARIFF"))
-
-
-def test_a_subclass_has_its_own_committed_results_which_are_sampled_too(path, monkeypatch, capsys):
-    def power(**options):
-        systems = {"plain": fim.System(), "own": Tariff()}
-        one = study(path, **options)
-        table = one.sweep(systems, {"random": fim.random_allocation})
-        return one, table.total_power.sel(case="own") - table.total_power.sel(case="plain")
-
-    with monkeypatch.context() as patch:
-        patch.setenv("TARIFF", "5")
-        patch.setenv("FIM_MODE", "reproduce")
-        power()[0].store.publish()
-    for tariff, note in [(5, "Reusing 2"), (7, "Resuming with 1")]:
-        monkeypatch.setenv("TARIFF", str(tariff))
-        capsys.readouterr()
-        np.testing.assert_allclose(
-            power(output=path.parent / "clone")[1], tariff, rtol=1e-6
-        )  # 7 digits are kept
-        assert capsys.readouterr().err.startswith(note)
-
-
-def test_runs_and_checkpoints_follow_what_a_users_code_reads(path, monkeypatch, capsys):
-    monkeypatch.setattr("fim_lib.learning.runs.solve", fim.random_allocation)  # It is quicker.
-
+def test_a_subclass_with_a_list_is_trained_each_time_or_kept_on_request(path, monkeypatch, capsys):
     def least_power(tariff, **options):
         monkeypatch.setenv("TARIFF", str(tariff))
-        run = study(path, **options).run(system=Tariff(**LINK), seeds=[0])
-        assert run.history.optimum_total_power > tariff
+        run = study(path).run(system=Tariff(**LINK, prices=[0.5, 0.5]), seeds=[0], **options)
         return run.history.total_power.min()
 
-    assert least_power(0) == least_power(0) < 100 < least_power(100)
-    assert capsys.readouterr().err.count("Training") == 2
-    write = scheduling.write_checkpoint
-    for before, after in [(200, 300), (400, 400)]:
-        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(scheduling, "write_checkpoint", lambda *call: [write(*call), 1 / 0])
-            least_power(before, checkpoint_seconds=0)
-        assert least_power(after) > after
-        assert ("Resuming" in capsys.readouterr().err) == (before == after)
+    assert least_power(0) < 100 < least_power(100) == least_power(100, reuse="v1")
+    assert least_power(100, reuse="v1") < 200 < least_power(200, reuse="v2")
+    assert capsys.readouterr().err.count("Training") == 4
 
 
-def test_a_users_parts_train_on_workers_as_they_do_in_train(path, monkeypatch, capsys):
+def test_a_users_parts_train_on_workers_as_they_do_in_train(path, capsys):
     def actor(observations, outputs):
         layers = torch.nn.Linear(observations, 5), torch.nn.Tanh(), torch.nn.Linear(5, outputs)
         return torch.nn.Sequential(*layers)
 
     def actor_loss(*arguments):
-        return float(os.getenv("SIGN")) * fim.losses.actor_loss(*arguments)
+        return -fim.losses.actor_loss(*arguments)
 
     channels = fim.draw_channels(fim.System(), 3, seed=7)
     parts = {"actor": actor, "actor_loss": actor_loss, "reward": lambda link: link.sum_rate}
-    weights = []
-    for sign, workers in [("1", 2), ("1", 1), ("-1", 1)]:
-        monkeypatch.setenv("SIGN", sign)
-        run = study(path, workers=workers).run(agent="sac", channels=channels, **parts)
+    for workers in (2, 1):
+        run = study(path, workers=workers).run(agent="sac", channels=channels, reuse="v1", **parts)
         plain = fim.train(run.system, seeds=[0, 1], device="cpu", **dict(run.training))
         xr.testing.assert_allclose(run.dataset, plain.dataset, rtol=1e-4, atol=1e-6)
-        weights.append(run.dataset.weights)
     notes = capsys.readouterr().err
-    assert notes.count("Training") == 2 and "could not" not in notes
-    assert not weights[0].equals(weights[2])
+    assert notes.count("Training") == 1 and "could not" not in notes
     assert fim.compare(run.system, channels, {"mine": run.policy(1)}).error == ""

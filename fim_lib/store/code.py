@@ -48,6 +48,7 @@ def _compiled_from(code: CodeType, module: CodeType) -> bool:
 @cache
 def function_digest(code: CodeType, file: str) -> str:
     """Of a function's syntax tree, or of its bytecode if it has no source or that was edited."""
+    linecache.checkcache(file)
     source = "" if file.startswith("<") else "".join(linecache.getlines(file))
     edited = Path(file).exists() and not _compiled_from(code, compile(source, file, "exec"))
     if edited or not source:

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def progress(tasks: list, total: int) -> Iterator[tuple[dict[Any, Path], Path]]:
     layout = "{percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
     kind = tqdm.auto.tqdm if in_jupyter() else tqdm.tqdm
     bar = kind(total=total, disable=hidden, bar_format=layout, delay=2, leave=False, smoothing=0)
-    with bar, tempfile.TemporaryDirectory() as folder:
+    with bar, tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
         counters = {task: Path(folder, str(index)) for index, task in enumerate(tasks)}
         for counter in counters.values():
             counter.touch()
@@ -70,9 +71,8 @@ def progress(tasks: list, total: int) -> Iterator[tuple[dict[Any, Path], Path]]:
             while not over.wait(1):
                 bar.update(sum(counter.stat().st_size for counter in counters.values()) - bar.n)
 
-        (follower := threading.Thread(target=follow)).start()
         try:
+            thread.submit(follow)
             yield counters, Path(folder, "stop")
         finally:
             over.set()
-            follower.join()

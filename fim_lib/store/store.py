@@ -24,11 +24,12 @@ from fim_lib.store.code import digest
 from fim_lib.store.keys import Job
 from fim_lib.store.progress import note
 
+PUBLISHED = "paper"  # This profile takes hours, so an edit to the library stops it, and asks.
 Stack = tuple[Job, ...]  # One job, or the seeds of a curve that train side by side.
 
 
 class StaleResultError(RuntimeError):
-    """What computed a named dataset has changed, and computing it again may take hours."""
+    """What computed a named dataset has changed."""
 
     def __init__(self, path: Path, changed: list[str]) -> None:
         super().__init__(
@@ -101,10 +102,13 @@ class Store:
         for file in sorted(holders, key=lambda file: bool(changed[file])):
             if not changed[file] or (file in self.own and accepted):
                 dataset = self.read(file)
-                if dataset is not None and (not policy or (self.own and "weights" in dataset)):
+                if dataset is not None and (
+                    not policy or (self.own and "parameter" in dataset.dims)
+                ):
                     return result_in(dataset, job, changed[file])
-            elif file in self.own and not self.mode and changed[file] != ["notebook"]:
-                raise StaleResultError(file, changed[file])
+            elif file in self.own and file.parent.name == PUBLISHED and not self.mode:
+                if changed[file] != ["notebook"]:
+                    raise StaleResultError(file, changed[file])
         return None
 
     def put(self, stack: Stack, results: list[xr.Dataset]) -> dict[str, xr.Dataset]:

@@ -18,7 +18,7 @@ def _split(history: xr.Dataset) -> list[tuple[dict, xr.Dataset]]:
     dims, curves = [dim for dim in history.diverged.dims if dim != "seed"], []
     for point in product(*(history[dim].values.tolist() for dim in dims)):
         labels = dict(zip(dims, point, strict=True))
-        curve = history.drop_vars("weights", errors="ignore").sel(labels, drop=True)
+        curve = history.sel(labels, drop=True).drop_vars("weights", errors="ignore")
         curve = curve.dropna("episode", how="all").dropna("scored_episode", how="all")
         if curve.sizes["episode"]:
             absent = [name for name in curve if curve[name].isnull().all()]
