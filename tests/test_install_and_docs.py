@@ -89,3 +89,16 @@ def test_the_citation_names_this_version():
     citation = yaml.safe_load((ROOT / "CITATION.cff").read_bytes())
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     assert (citation["title"], citation["version"]) == (project["name"], project["version"])
+
+
+def test_the_changelogs_recipe_restores_the_policies_of_the_last_layout(tmp_path, monkeypatch):
+    command = ["git", "show", "a401634:results/paper/policies.nc"]
+    if (released := subprocess.run(command, cwd=ROOT, capture_output=True)).returncode:
+        pytest.skip("needs the repository's history")
+    monkeypatch.chdir(tmp_path)
+    Path("policies.nc").write_bytes(released.stdout)
+    exec(examples((ROOT / "CHANGELOG.md").read_text(encoding="utf-8")), names := {})
+    system = fim.System()
+    methods = {"restored": names["run"].policy(3), "solver": fim.solve}
+    table = fim.compare(system, fim.draw_channels(system, 8), methods)
+    assert fim.summarise(table).share_of_optimum["restored"] > 0.93  # Untrained, it has 0.84.

@@ -100,15 +100,14 @@ class Store:
         changed = {file: edits(self.keys[file], job.work.code) for file in holders}
         accepted = "all" in self.accept or job.work.kind in self.accept
         for file in sorted(holders, key=lambda file: bool(changed[file])):
-            if not changed[file] or (file in self.own and accepted):
+            own, stale = file in self.own, changed[file] not in ([], ["notebook"])
+            if not changed[file] or (own and accepted):
                 dataset = self.read(file)
-                if dataset is not None and (
-                    not policy or (self.own and "parameter" in dataset.dims)
-                ):
+                has_policy = dataset is not None and self.own and "parameter" in dataset.dims
+                if dataset is not None and (has_policy or not policy):
                     return result_in(dataset, job, changed[file])
-            elif file in self.own and file.parent.name == PUBLISHED and not self.mode:
-                if changed[file] != ["notebook"]:
-                    raise StaleResultError(file, changed[file])
+            elif own and stale and file.parent.name == PUBLISHED and not self.mode:
+                raise StaleResultError(file, changed[file])
         return None
 
     def put(self, stack: Stack, results: list[xr.Dataset]) -> dict[str, xr.Dataset]:
