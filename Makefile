@@ -20,7 +20,7 @@ export FIM_CLUSTER ?= $(CLUSTER)
 export JUPYTER_PREFER_ENV_PATH := 1
 PIPELINE := $(PYTHON) -m fim_lib.pipeline
 
-.PHONY: figures accept refresh reproduce test lint bench lab
+.PHONY: figures accept refresh reproduce test lint bench lab new
 
 figures: $(READY)  ## Draw every figure and the report, computing only what is not stored
 	$(PIPELINE)
@@ -52,6 +52,11 @@ bench: $(READY)  ## About 20 minutes, on an otherwise idle machine
 lab: $(READY)  ## JupyterLab on localhost, with its token on; in a container one is often root
 	$(PYTHON) -m jupyterlab --ip=127.0.0.1 --allow-root \
 		--LabApp.default_url=/lab/tree/notebooks/00_start_here.ipynb
+
+new:  ## Start a project of your own in DIR, which must not exist yet
+	@test -n "$$DIR" || { echo "Say where, as in: make new DIR=../my_paper"; exit 1; }
+	@mkdir -- "$$DIR" && cp -R notebooks/template/. "$$DIR" && pwd > "$$DIR/library.txt"
+	@echo "Wrote $$DIR. Run make figures there."
 
 .venv/.installed: pyproject.toml constraints.txt
 	python3 -m venv .venv

@@ -74,7 +74,9 @@ def run(profile: str, mode: str = "") -> None:
     for result in study.local.glob("reproduce/*.nc") if mode == "reproduce" else ():
         result.replace(study.local / result.name)  # The next `make reproduce` starts from nothing.
     parts = {one.name: one.nb for one in notebooks}
-    rendering.render(parts, folder, reports, contents.title, study.folders)
+    about = [f"title:{study.profile.title or contents.title}"]
+    about += [f"author:{author}" for author in study.profile.authors]
+    rendering.render(parts, folder, reports, about, study.folders)
     minutes = (time.monotonic() - start) / 60
     print(f"Wrote report.html, report.pdf and figures/ in {reports}, in {minutes:.1f} min")
 

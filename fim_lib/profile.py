@@ -18,6 +18,8 @@ SHIPPED = Path(__file__).parent / "params"  # Where an installed copy has params
 class Profile(Settings):
     """The contents of params/<name>.yaml."""
 
+    title: str = ""  # of the report, in place of the one in notebooks/contents.yaml
+    authors: tuple[str, ...] = ()
     system: System = System()
     training: Training = Training()
     ablation_episodes: int = Field(default=3000, ge=2)

@@ -115,7 +115,9 @@ class Study:
         self.folders = [folder / "results" / self.name for folder in (self.output, self.root)]
         self.local = self.output / "results" / "local"
         self.reports = self.output / "reports" / "local" / self.name
-        quoted = {k: v for k, v in self.profile if k not in ("cost", "notebooks")}
+        quoted = {
+            k: v for k, v in self.profile if k not in ("title", "authors", "cost", "notebooks")
+        }
         self.digest = code.digest(described(quoted))  # The text beside a figure relies on it.
         if workers is None:
             workers = int(os.environ.get("FIM_WORKERS") or joblib.cpu_count())

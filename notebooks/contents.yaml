@@ -8,7 +8,7 @@ order:
   - studies
   - extend
   - explore
-left_out: [benchmark]
+left_out: [benchmark, template]
 # These compute live, and training differs between processors. So under the paper profile
 # `make figures` takes their stored outputs, until their code, common/ or the profile is edited.
 lessons:

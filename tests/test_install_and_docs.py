@@ -102,3 +102,24 @@ def test_the_changelogs_recipe_restores_the_policies_of_the_last_layout(tmp_path
     methods = {"restored": names["run"].policy(3), "solver": fim.solve}
     table = fim.compare(system, fim.draw_channels(system, 8), methods)
     assert fim.summarise(table).share_of_optimum["restored"] > 0.93  # Untrained, it has 0.84.
+
+
+def test_a_new_project_makes_its_own_results_figures_and_report(tmp_path):
+    home = tmp_path / "my paper's"
+    run("make", "new", f"DIR={home}", cwd=ROOT)
+    assert subprocess.run(["make", "new", f"DIR={home}"], cwd=ROOT, capture_output=True).returncode
+    profile = (home / "params/paper.yaml").read_text().replace("draws: 16", "draws: 2")
+    profile = (
+        profile.replace("Your name", "A <b>, '#B'")
+        + "notebooks: {study: {actuator_powers_w: [0.1]}}"
+    )
+    (home / "params/paper.yaml").write_text(profile)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    run(
+        "make", "figures", "test", cwd=home, PATH=path, FIM_OUTPUT="", MAKEFLAGS="", PROFILE="paper"
+    )
+    page = (home / "reports/report.html").read_text()
+    assert "<title>The title of your paper" in page and "A &lt;b&gt;" in page and "#B" in page
+    assert "replication" not in page and "results/paper/actuators.nc" in page
+    assert fim.load(home / "results/paper/actuators.nc").feasible.all()
+    assert (home / "reports/figures/actuators.pdf").exists()

@@ -45,7 +45,7 @@ def report(folder, *sources):
     about = {"metadata": {"tags": ["report"]}, "attachments": pasted}
     cells = [nbformat.v4.new_markdown_cell(source, **about) for source in sources]
     notebooks = {f"{i}.ipynb": nbformat.v4.new_notebook(cells=[c]) for i, c in enumerate(cells)}
-    rendering.render(notebooks, folder / "source", folder, "A title", [])
+    rendering.render(notebooks, folder / "source", folder, ["title:A title"], [])
     return (folder / "report.html").read_text(encoding="utf-8")
 
 
@@ -103,7 +103,7 @@ def test_figures_and_tables_are_numbered_linked_and_repeatable(tmp_path):
         notebooks[f"{name}.ipynb"] = nbformat.v4.new_notebook(cells=cells)
     files = []
     for _ in range(2):
-        rendering.render(notebooks, tmp_path, tmp_path, "A title", [results, results])
+        rendering.render(notebooks, tmp_path, tmp_path, ["title:A title"], [results, results])
         files.append((tmp_path / "report.pdf").read_bytes())
     assert files[0] == files[1]
     page = (tmp_path / "report.html").read_text(encoding="utf-8")

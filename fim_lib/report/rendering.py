@@ -143,7 +143,7 @@ def _numbered(document: dict[str, Any]) -> dict[str, Any]:
     return pandoc.walk(pandoc.walk(document, number, "", {}), link, "", {})
 
 
-def render(notebooks: dict, home: Path, folder: Path, title: str, results: Sequence[Path]) -> None:
+def render(notebooks: dict, home: Path, folder: Path, about: list, results: Sequence[Path]) -> None:
     """Write report.html and report.pdf in `folder`, from notebooks by their paths from `home`."""
     with tempfile.TemporaryDirectory() as temporary:
         scratch, parts = Path(temporary), []
@@ -154,7 +154,7 @@ def render(notebooks: dict, home: Path, folder: Path, title: str, results: Seque
         whole = json.dumps(_numbered(parts[0] | {"blocks": blocks}))
 
         def convert(form: str, header: str, *options: str) -> str:
-            common = ["-s", f"--metadata=title:{title}", f"--variable=header-includes:{header}"]
+            common = ["-s", f"--variable=header-includes:{header}", *(f"-M{x}" for x in about)]
             return pypandoc.convert_text(
                 whole, form, "json", [*common, *options], verify_format=False
             )
