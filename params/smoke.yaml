@@ -12,11 +12,11 @@ training:
   scores: 2
   score_draws: 2
 notebooks:
-  1_surfaces: {losses_db: [20, 25], spans: [0, 0.25]}
-  2_size: {elements: [4, 16], shapes: [[1, 1], [2, 1]]}
+  2_hardware:
+    {losses_db: [20, 25], spans: [0, 0.25], elements: [4, 16], shapes: [[1, 1], [2, 1]],
+     group_sizes: [1, 2], most_cases: 2}
   3_power: {budgets_dbm: [0, 5], static_factors: [0.01, 0.2]}
   4_access: {rates: [0], loads: [10]}
-  5_hardware: {sizes: [1, 2], most_cases: 2}
   5_unseen_channels: {most_sizes: 1}
   unfolded: {most_cases: 2}
   1_rate_splitting: {angles_deg: [20]}

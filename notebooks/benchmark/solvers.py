@@ -27,7 +27,7 @@ from fim_lib.solvers import moves, search
 from fim_lib.solvers.closed_form import closed_form
 from fim_lib.solvers.solve import decide
 
-ALTERNATING = Path(__file__).parents[1] / "studies" / "8_alternating_optimisation.ipynb"
+ALTERNATING = Path(__file__).parents[1] / "studies" / "5_alternating_optimisation.ipynb"
 POLICIES = {"unfolded": {"agent": "unfolded"}}
 QUALITY, TIMES = "mean share of best known (%)", ["ms per draw, batched", "ms for one draw"]
 LARGE = {
