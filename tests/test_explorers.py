@@ -201,7 +201,7 @@ def study(tmp_path, monkeypatch):
 
 
 def test_runs_lists_each_named_dataset_of_runs_with_its_own_curves(study):
-    each = {("a", 1): {"episodes": 4}, ("b", 2): {"agent": "unfolded"}}
+    each = {("a", 1): {"episodes": 4}, ("b", 2): {"agent": "unfolded", "protocol": "fresh"}}
     history = study.train(each, over=("x", "y"), name="mine")
     study.run(seeds=[3], name="figure_9")
     study.sweep({"a": study.system}, {"random": fim.random_allocation}, name="swept")

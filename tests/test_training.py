@@ -136,7 +136,7 @@ def test_a_run_and_its_policy_survive_a_file(tmp_path):
     fim.save(run, tmp_path / "run.nc")
     again, channels = fim.Run(fim.load(tmp_path / "run.nc")), fim.draw_channels(SYSTEM, 2)
     xr.testing.assert_equal(again.policy(0)(SYSTEM, channels), run.policy(0)(SYSTEM, channels))
-    with pytest.raises(ValueError, match=r"without its policy.*seeds=\[0\]"):
+    with pytest.raises(ValueError, match="holds no policy.*Study.run"):
         fim.Run(again.history).policy(0)
 
 

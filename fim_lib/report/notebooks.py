@@ -82,7 +82,7 @@ class Notebook(NotebookClient):
 
     def stop(self) -> None:
         """Interrupt the cell that is running, and start no other."""
-        self.stopped = True
+        self.stopped, self.shutdown_kernel = True, "immediate"
         if self.busy and self.km and (kernel := self.km.provisioner.process):  # type: ignore[union-attr]
             kernel.send_signal(signal.SIGINT)
 

@@ -7,7 +7,9 @@ results. So a lost worker costs those minutes, and a cluster needs no shared dis
 import math
 import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -145,16 +147,21 @@ def _work_through(jobs: list[Job], store: Store, on: Machines, done: dict[str, x
         raise failures[0]
 
 
+@contextmanager
+def _alone(path: Path) -> Iterator[None]:
+    try:
+        held = FileLock(path).acquire(timeout=0)
+    except Timeout:
+        note("Waiting for another command that is computing the same results.")
+        held = FileLock(path).acquire()
+    with held:
+        yield
+
+
 def results_of(jobs: list[Job], store: Store, on: Machines, policy: bool) -> list[xr.Dataset]:
     """Each job's result, with its `policy` if that is needed. Equal jobs are done once."""
     unique = {job.name: job for job in jobs}
-    lock = FileLock(store.local / "locks" / digest(sorted(unique)))
-    try:
-        held = lock.acquire(timeout=0)
-    except Timeout:
-        note("Waiting for another command that is computing the same results.")
-        held = lock.acquire()
-    with held:
+    with _alone(store.local / "locks" / digest(sorted(unique))):
         found = {name: store.find(job, policy) for name, job in unique.items()}
         done = {name: result for name, result in found.items() if result is not None}
         missing = [job for name, job in unique.items() if name not in done]
