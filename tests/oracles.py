@@ -48,7 +48,7 @@ def _slsqp(system, draw, assigned, rng):
         height, beam, phi = decode(x)
         g, big_h = (
             gain @ (steering * np.exp(1j * slope[..., None] * height[:, None, None]))
-            for gain, steering, slope in (direct, bs_ris)
+            for gain, steering, slope, _ in (direct, bs_ris)
         )
         through = ris_user * phi[:, side, None].conj()
         rows = (g.swapaxes(1, 2) + through.swapaxes(1, 2) @ big_h.swapaxes(1, 2)).conj()

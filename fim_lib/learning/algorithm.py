@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fim_lib.learning.agent import DIAGNOSTICS
 from fim_lib.learning.checks import require_numbers
-from fim_lib.learning.environment import Environment, from_tensors, to_tensors
+from fim_lib.learning.environment import Environment, to_tensors
 from fim_lib.learning.execution import Graphed, OverRuns, choose_execution, trace
 from fim_lib.learning.history import History, mean_outcomes
 from fim_lib.learning.losses import Batch
@@ -24,7 +24,6 @@ from fim_lib.model.metrics import Downlink
 from fim_lib.model.system import System
 
 BLOCK = 16  # updates whose random numbers are drawn together
-LINKS = 7  # tensors in `to_tensors(channels)`
 
 
 class Trainer:
@@ -88,16 +87,16 @@ class Trainer:
 
         An action never depends on a reward, so all steps are scored together at the end.
         """
-        environment, seen = self.environment, channels[:LINKS]
-        start = environment.start(from_tensors(seen))
+        environment, seen = self.environment, channels[: len(channels) // 2]
+        start = environment.start(environment.from_tensors(iter(seen)))
         first = observation = environment.observe(start)
         steps, decided = [], list(start.allocation)
         for each in noise.unbind(1):
             steps.append(self._step(observation, each, *seen, *decided, *self.stack.actor))
             observation, _, *decided = steps[-1]
         observations, actions, *decided = (torch.stack(x, 1) for x in zip(*steps, strict=True))
-        over_steps = [x[:, None] for x in channels]
-        known, truth = from_tensors(over_steps[:LINKS]), from_tensors(over_steps[LINKS:])
+        over_steps = (x[:, None] for x in channels)
+        known, truth = environment.from_tensors(over_steps), environment.from_tensors(over_steps)
         allocation = environment.complete(known, environment.allocation(*decided))
         link = Downlink(self.system, truth, allocation)
         metrics = link.metrics()
@@ -115,11 +114,12 @@ class Trainer:
         `tensors` are the channels, the allocation so far, and the actors' weights.
         """
         environment, weights = self.environment, -len(self.stack.actor)
-        before = environment.allocation(*tensors[LINKS:weights])
+        channels = environment.from_tensors(rest := iter(tensors[:weights]))
+        before = environment.allocation(*rest)
         action = self.stack.act(tensors[weights:], observation[:, None], noise)[:, 0]
         if not self.training.soft:
             action = (action + self.training.exploration_noise * noise[:, 0]).clamp(-1, 1)
-        link = environment.apply(Downlink(self.system, from_tensors(tensors), before), action)
+        link = environment.apply(Downlink(self.system, channels, before), action)
         return environment.observe(link), action, *link.allocation
 
     def update(self, with_actor: bool, *tensors: Tensor) -> Tensor:

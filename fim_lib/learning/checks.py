@@ -38,7 +38,8 @@ def require_scorable(environment: Environment) -> None:
     system = environment.system
     if type(system) is System:
         return
-    drawn = draw_channels(system, STEPS)
+    own = environment.training.channels is not None
+    drawn = environment.draws.own.isel(draw=slice(STEPS)) if own else draw_channels(system, STEPS)
     evaluate(system, drawn, random_allocation(system, drawn))
     actions, flat = environment.explore(RUNS * STEPS)
 

@@ -8,9 +8,17 @@ import xarray as xr
 
 from fim_lib.learning.settings import Absent, Training
 from fim_lib.model import datasets, pairing
-from fim_lib.model.channels import draw_keys, keys_of
+from fim_lib.model.channels import draw_channels, keys_of
 from fim_lib.model.fading import Arrays, draw_arrays
-from fim_lib.model.system import System
+from fim_lib.model.system import System, overrides
+
+BLOCK = 64  # Training calls a subclass's `draw` for this many episodes at a time.
+TRAINING_SEEDS = 2**63  # It takes seeds from here up, which NumPy's and torch's generators accept.
+
+
+def _each_draw(arrays: Arrays) -> set[bytes]:
+    draws = zip(*arrays.values(), strict=True)
+    return {b"".join(values.tobytes() for values in draw) for draw in draws}
 
 
 class Draws:
@@ -32,7 +40,7 @@ class Draws:
         given: Any = self.training.channels
         channels = given() if isinstance(given, Absent) else given
         pairing.require_truth(channels)
-        return datasets.with_draws(channels)
+        return pairing.aligned(channels)
 
     @cached_property
     def _own_arrays(self) -> Arrays:
@@ -42,9 +50,45 @@ class Draws:
     def _drawn(
         self, seed: int, draws: slice, training: bool = False, correlation: float | None = None
     ) -> Arrays:
-        keys = draw_keys(f"training {seed}" if training else seed, range(draws.start, draws.stop))
-        arrays = draw_arrays(self.system, seed, draws, training, correlation)
+        labels = xr.Dataset(coords={"draw": np.arange(draws.start, draws.stop)})
+        keys = keys_of(labels.assign_attrs(seed=f"training {seed}" if training else seed))
+        if not overrides(self.system, "draw"):  # The same values, without a dataset's overhead.
+            arrays = draw_arrays(self.system, seed, draws, training, correlation)
+        elif training:
+            arrays = self._unseen(seed, draws)
+        else:
+            whole = self._from_system(draws.stop, seed, correlation)
+            arrays = {name: values[draws] for name, values in whole.items()}
         return arrays | {"key": np.array([*keys])}
+
+    def _from_system(self, draws: int, seed: int, correlation: float | None = None) -> Arrays:
+        channels = draw_channels(self.system, draws, seed, correlation)
+        return datasets.channel_arrays(self.system, channels)
+
+    def _unseen(self, seed: int, episodes: slice) -> Arrays:
+        """A subclass's training draws, of which none may be one that the seed is scored on."""
+        blocks = range(episodes.start // BLOCK, (episodes.stop - 1) // BLOCK + 1)
+        seeds = (np.random.default_rng([seed, block]).integers(TRAINING_SEEDS) for block in blocks)
+        each = [self._from_system(BLOCK, TRAINING_SEEDS + int(one)) for one in seeds]
+        part = np.arange(episodes.start, episodes.stop) - blocks.start * BLOCK
+        arrays = {name: values[part] for name, values in datasets.concatenated(each).items()}
+        scored = self.scored(seed, 0)
+        if _each_draw(arrays) & _each_draw({name: scored[name] for name in arrays}):
+            raise ValueError(
+                f"{type(self.system).__name__}.draw gave the same draw for two seeds, so training "
+                "would see its test draws. Pass a fixed set of channels as channels="
+            )
+        return arrays
+
+    @cached_property
+    def example(self) -> Arrays:
+        """One draw of the system, with the further variables that the run will meet."""
+        arrays = self._drawn(0, slice(0, 1))
+        if not isinstance(self.training.channels, xr.Dataset):
+            return arrays
+        further = datasets.further_variables(self.own)
+        links = {name: arrays[name] for name in arrays if name in datasets.LINKS}
+        return links | {name: one.values[:1] for name, one in further.items()}
 
     def stage(self, episode: int) -> int:
         """How often the scored channel has changed by an episode."""
@@ -73,7 +117,9 @@ class Draws:
             return self.trained(seed, now)
         arrays = self._drawn(seed, now)
         if self.training.change == "channel" and stage:  # Only the phases are new.
-            for name, first in draw_arrays(self.system, seed, slice(0, 1)).items():
+            for name, first in self._drawn(seed, slice(0, 1)).items():
+                if name == "key":
+                    continue
                 turn = np.exp(1j * np.angle(arrays[name]))
                 arrays[name] = np.abs(first) * turn if np.iscomplexobj(first) else first
         return arrays
@@ -96,10 +142,13 @@ class Draws:
         """`scored`, with the seed and labels that give each draw the same key."""
         if self.training.channels is not None:
             return self.own.isel(draw=slice(self.training.score_draws))
-        arrays = {k: v for k, v in self.scored(seed, episode).items() if k in datasets.SCHEMA}
-        draws = self.stage(episode) + np.arange(len(arrays["direct_gain"]))
+        scored = self.scored(seed, episode)
+        arrays = {name: values for name, values in scored.items() if name in datasets.LINKS}
+        draws = self.stage(episode) + np.arange(len(scored["key"]))
         drift = (
             {"correlation": self.training.correlation} if self.training.change == "drift" else {}
         )
         channels = datasets.make_dataset(self.system, arrays, draw=draws)
+        for name, one in datasets.further_variables(draw_channels(self.system)).items():
+            channels[name.removeprefix(datasets.DATA)] = one.dims, scored[name], one.attrs
         return channels.assign_attrs(seed=seed, **drift)

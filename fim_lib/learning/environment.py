@@ -1,36 +1,33 @@
 """The decision process of Section IV, for a batch of channel draws at once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fim_lib.learning.actions import action_layout, decode
 from fim_lib.learning.draws import Draws
 from fim_lib.learning.networks import Part
-from fim_lib.learning.settings import Training
+from fim_lib.learning.settings import Training, mean_gains
 from fim_lib.model import datasets
-from fim_lib.model.channels import estimate_arrays
-from fim_lib.model.fading import Arrays, draw_arrays, typical_gains
+from fim_lib.model.channels import draw_channels, estimate_arrays
+from fim_lib.model.fading import Arrays, typical_gains
 from fim_lib.model.metrics import Downlink
 from fim_lib.model.physics import Allocation, Channels, Paths
-from fim_lib.model.system import System
+from fim_lib.model.system import System, overrides
 
 SPREAD = 0.3  # The typical size of a complex entry of the observation.
+GAIN_DRAWS = 100  # They tell the mean gains of a subclass's channels to about a tenth.
 
 
 def to_tensors(channels: Channels) -> list[Tensor]:
-    """Channels as seven tensors, which is how a trace takes them."""
-    return [*channels.direct, *channels.bs_ris, channels.ris_user]
-
-
-def from_tensors(tensors: Sequence[Tensor]) -> Channels:
-    """The inverse of `to_tensors`."""
-    return Channels(Paths(*tensors[:3]), Paths(*tensors[3:6]), tensors[6])
+    """Channels as a list of tensors, which is how a trace takes them."""
+    data = [channels.data[name] for name in sorted(channels.data)]
+    return [*channels.direct, *channels.bs_ris, channels.ris_user, *data]
 
 
 class Environment:
@@ -41,11 +38,12 @@ class Environment:
         self.layout = action_layout(system, training.actions)
         self.parts: dict[str, Part] = {}  # what shares weights: here, nothing
         self.gains = typical_gains(system)
-        if training.channel_gains:
+        measured: Sequence[float] | None = training.channel_gains
+        if not measured and overrides(system, "draw"):
+            measured = mean_gains(draw_channels(system, GAIN_DRAWS))
+        if measured:
             noise = system.noise_power_w, system.noise_power_w, 1
-            self.gains = [
-                max(g / n, 1e-30) for g, n in zip(training.channel_gains, noise, strict=True)
-            ]
+            self.gains = [max(g / n, 1e-30) for g, n in zip(measured, noise, strict=True)]
         self._kept: tuple[Any, Any] = None, None
 
     @property
@@ -56,7 +54,7 @@ class Environment:
     @cached_property
     def example(self) -> Downlink:
         """A start on one draw, from which sizes and the names of constraints are read."""
-        return self.start(self.tensors(draw_arrays(self.system, 0, slice(0, 1))))
+        return self.start(self.tensors(self.draws.example))
 
     @cached_property
     def observation_size(self) -> int:
@@ -68,6 +66,13 @@ class Environment:
         exact = datasets.channels_from_arrays(self.system, arrays)
         return exact.map(lambda x: x.to(device, torch.cfloat if x.is_complex() else torch.float))
 
+    def from_tensors(self, tensors: Iterator[Tensor]) -> Channels:
+        """The inverse of `to_tensors`. It takes what it needs of `tensors`, and leaves the rest."""
+        direct, bs_ris = (Paths(*islice(tensors, len(Paths._fields))) for _ in range(2))
+        ris_user = next(tensors)
+        data = {name: next(tensors) for name in sorted(self.example.data)}
+        return Channels(direct, bs_ris, ris_user, data)
+
     def channels(
         self, seeds: Sequence[int], episode: int, device: Any = "cpu", scoring: bool = False
     ) -> tuple[Channels, Channels]:
@@ -78,7 +83,7 @@ class Environment:
         key = list(seeds), device, scoring, moving, first if moving else draws.stage(episode)
         if key != self._kept[0]:
             each = [draws.trained(s, now) if moving else draws.scored(s, episode) for s in seeds]
-            arrays = {name: np.concatenate([one[name] for one in each]) for name in each[0]}
+            arrays = datasets.concatenated(each)
             found = [self.tensors(arrays, device)]
             if self.system.estimation_error:
                 found.append(self.tensors(estimate_arrays(self.system, arrays), device))

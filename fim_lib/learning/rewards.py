@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from fim_lib.learning.checks import require_scorable
 from fim_lib.learning.environment import Environment
 from fim_lib.model.metrics import CONSTRAINTS, TOLERANCE, Downlink, Metrics
-from fim_lib.model.system import has_own_objective, maximises_efficiency
+from fim_lib.model.system import maximises_efficiency, overrides
 from fim_lib.model.tensors import squared
 
 # f₂ to f₅, and one more for a minimum rate, which the printed reward does not have.
@@ -27,7 +27,7 @@ def reward_unit(environment: Environment) -> float:
     or as P_max allows. Of a subclass's own objective, it is what random actions get on average.
     """
     system, idle = environment.system, environment.example
-    if has_own_objective(system):
+    if overrides(system, "objective_value"):
         utility = environment.explore(UNIT_ACTIONS)[1].metrics().utility
         return float(utility.nan_to_num(0, 0, 0).clamp(min=0).mean()) or 1.0
     direct, bs_ris, ris_user = environment.gains

@@ -150,9 +150,7 @@ class Training(Settings):
         named = {k: v for k, v in values.items() if isinstance(v, str) and v.startswith(OWN)}
         values = values | {k: Absent(k, name.removeprefix(OWN)) for k, name in named.items()}
         if isinstance(channels := values.get("channels"), xr.Dataset):
-            values["channel_gains"] = [
-                _mean_power(channels, k) for k in ("direct", "bs_ris", "ris_user")
-            ]
+            values["channel_gains"] = mean_gains(channels)
         elif "channels" in values and channels is None:
             values["channel_gains"] = None
         fresh = {"protocol": "fresh"} if values.get("agent") == "unfolded" else {}
@@ -192,6 +190,11 @@ class Training(Settings):
             raise ValueError("networks='shared' needs actions='surfaces' or 'matched'")
         if self.observation:
             raise ValueError("networks='shared' has its own observation, and would never use yours")
+
+
+def mean_gains(channels: xr.Dataset) -> list[float]:
+    """The mean power of an entry of g, H and h."""
+    return [_mean_power(channels, link) for link in ("direct", "bs_ris", "ris_user")]
 
 
 def _mean_power(channels: xr.Dataset, link: str) -> float:

@@ -23,7 +23,7 @@ def whole_number(name: str, value: object, least: int) -> int:
 def draw_channels(
     system: System, draws: int = 1, seed: int = 0, correlation: float | None = None
 ) -> xr.Dataset:
-    """Draw channels. Draw i depends only on `seed` and i.
+    """Draw channels with `system.draw`. Unless that is yours, draw i depends only on `seed` and i.
 
     Systems that differ only in RIS type, array, power, access or impairments get the same
     channels, so comparisons are paired. `user_x` and `user_y` are the users' positions.
@@ -34,36 +34,34 @@ def draw_channels(
     if correlation is not None and not 0 <= correlation <= 1:
         raise ValueError(f"correlation must lie between 0 and 1, not {correlation!r}")
     draws, seed = whole_number("draws", draws, 1), whole_number("seed", seed, 0)
-    paths = system.users * system.paths + system.ris_elements * (system.ris_paths + 1)
-    gains = system.subcarriers * (paths + system.users * system.ris_elements)
-    size = 16 * (gains + paths + system.users)
-    require_memory(draws * size * (1 if correlation is None else 4), f"{draws:,} channel draws")
-    arrays: datasets.Arrays = {}
-    for chunk in chunks(draws, 4 * size) if correlation is None else [slice(0, draws)]:
-        for name, values in draw_arrays(system, seed, chunk, correlation=correlation).items():
-            if name not in arrays:
-                arrays[name] = np.empty((draws, *values.shape[1:]), values.dtype)
-            arrays[name][chunk] = values
-    positions = {
-        name: (("draw", "user"), arrays.pop(name), {"units": "m"}) for name in ("user_x", "user_y")
-    }
-    channels = datasets.make_dataset(system, arrays, draw=np.arange(draws), **positions)
     drift = {} if correlation is None else {"correlation": float(correlation)}
+    channels = system.draw(draws, seed, **drift)
+    if not isinstance(channels, xr.Dataset) or channels.sizes.get("draw") != draws:
+        raise ValueError(f"{type(system).__name__}.draw must return a Dataset of {draws} draws")
     return channels.assign_attrs(seed=seed, **drift)
 
 
-def draw_keys(seed: object, labels: Iterable[object]) -> Iterator[str]:
-    """What tells each draw from all others: the seed, its label, and how often that has occurred."""
-    occurred: Counter[str] = Counter()
-    for label in labels:
-        text = f"{label:.10g}" if isinstance(label, float) else str(label)
-        occurred[text] += 1
-        yield f"{seed} {text} {occurred[text]}"
+def random_channels(system: System, draws: int, seed: int, correlation: float | None) -> xr.Dataset:
+    """The channels of Section II, which are `System.draw`'s."""
+    paths = system.users * system.paths + system.ris_elements * (system.ris_paths + 1)
+    gains = system.subcarriers * (paths + system.users * system.ris_elements)
+    size = 16 * (gains + paths + system.users)
+    require_memory(draws * size * (2 if correlation is None else 4), f"{draws:,} channel draws")
+    parts = chunks(draws, 4 * size) if correlation is None else [slice(0, draws)]
+    arrays = datasets.concatenated(draw_arrays(system, seed, x, False, correlation) for x in parts)
+    positions = {
+        name: (("draw", "user"), arrays.pop(name), {"units": "m"}) for name in ("user_x", "user_y")
+    }
+    return datasets.make_dataset(system, arrays, draw=np.arange(draws), **positions)
 
 
 def keys_of(channels: xr.Dataset) -> Iterator[str]:
-    """The keys of a dataset's draws, which are read when the first is asked for."""
-    yield from draw_keys(channels.attrs.get("seed"), datasets.draw_labels(channels).tolist())
+    """What tells each draw from all others: the seed, its label, and how often that has occurred."""
+    occurred: Counter[str] = Counter()
+    for label in datasets.draw_labels(channels).tolist():
+        text = f"{label:.10g}" if isinstance(label, float) else str(label)
+        occurred[text] += 1
+        yield f"{channels.attrs.get('seed')} {text} {occurred[text]}"
 
 
 def keyed_uniform(keys: Iterable[str], purpose: str, *shape: int) -> np.ndarray:
@@ -82,9 +80,9 @@ def estimate_arrays(system: System, arrays: datasets.Arrays) -> datasets.Arrays:
     and in every selection of draws. Angles are known exactly.
     """
     error = system.estimation_error
-    estimate = {name: values for name, values in arrays.items() if name != "key"}
+    estimate = dict(arrays)
     for name, values in arrays.items():
-        if error and np.iscomplexobj(values):
+        if error and name in datasets.LINKS and np.iscomplexobj(values):
             axis = 1 + datasets.SCHEMA[name][0].index("subcarrier")
             power = np.mean(np.abs(values) ** 2, axis=axis, keepdims=True)
             uniform = keyed_uniform(arrays["key"], f"error of {name}", *values.shape[1:], 2)
@@ -109,9 +107,7 @@ def estimate_channels(system: System, channels: xr.Dataset) -> xr.Dataset:
     if not error or channels.attrs.get("estimated"):
         return channels
     truth = datasets.channel_arrays(system, channels) | {"key": np.array([*keys_of(channels)])}
-    arrays = estimate_arrays(system, truth)
-    others = pairing.aligned(datasets.with_draws(channels)).drop_vars(
-        list(datasets.SCHEMA), errors="ignore"
-    )
+    arrays = {k: v for k, v in estimate_arrays(system, truth).items() if k in datasets.LINKS}
+    others = pairing.aligned(channels).drop_vars(datasets.LINKS, errors="ignore")
     estimate = others.assign(datasets.make_dataset(system, arrays).data_vars)
     return estimate.assign_attrs(estimated=1, estimation_error=error)

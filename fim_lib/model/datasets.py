@@ -13,7 +13,7 @@ from fim_lib.model.fading import Arrays
 from fim_lib.model.memory import require_memory
 from fim_lib.model.physics import Allocation, Channels, Paths, make_paths
 from fim_lib.model.settings import one_slip_apart, refuse_unknown
-from fim_lib.model.system import System
+from fim_lib.model.system import System, overrides
 
 Method = Callable[[System, xr.Dataset], xr.Dataset]
 Entry = tuple[tuple[str, ...], str, type]
@@ -43,6 +43,8 @@ SCHEMA: dict[str, Entry] = {
     "sinr": (("user", "subcarrier"), "1", float),
     "violation": (("constraint",), "1", float),
 }
+LINKS = [name for name in SCHEMA if name.startswith(("direct", "bs_ris", "ris_user", "rows"))]
+DATA = "data "  # Among a channel's arrays, this begins the name of each further variable.
 
 
 def schema(system: System) -> dict[str, Entry]:
@@ -77,21 +79,15 @@ def dataset_for(
     return dataset.assign_attrs({k: v for k, v in channels.attrs.items() if k in pairing.ORIGIN})
 
 
+def concatenated(parts: Iterable[Arrays]) -> Arrays:
+    """Chunks of draws, end to end."""
+    each = list(parts)
+    return {name: np.concatenate([part[name] for part in each]) for name in each[0]}
+
+
 def draw_labels(channels: xr.Dataset) -> np.ndarray:
     """The labels of the draws, or their positions if they have none."""
-    if "draw" in channels.variables:
-        return np.atleast_1d(channels.variables["draw"].values)
-    return np.arange(channels.sizes.get("draw", 1))
-
-
-def with_draws(dataset: xr.Dataset) -> xr.Dataset:
-    """`dataset` with the dimension `draw`, which the selection of a single draw drops."""
-    return dataset if "draw" in dataset.dims else dataset.expand_dims("draw")
-
-
-def _require_dataset(value: object, what: str) -> None:
-    if not isinstance(value, xr.Dataset):
-        raise TypeError(f"{what} must be an xarray.Dataset, not {type(value).__name__}")
+    return pairing.aligned(channels).get_index("draw").to_numpy()
 
 
 def _read(system: System, dataset: xr.Dataset, name: str, what: str) -> np.ndarray:
@@ -100,8 +96,6 @@ def _read(system: System, dataset: xr.Dataset, name: str, what: str) -> np.ndarr
         raise ValueError(f"{what}: the variable {name!r} is missing")
     variable, (dims, _, kind) = dataset.variables[name], schema(system)[name]
     dims = ("draw", *dims)
-    if "draw" not in dataset.dims:
-        variable = variable.set_dims(("draw", *variable.dims))
     if set(variable.dims) != set(dims):
         raise ValueError(f"{what}: {name} has dimensions {variable.dims}, but needs {dims}")
     expected = system.sizes | {"sector": 2}
@@ -119,11 +113,21 @@ def _read(system: System, dataset: xr.Dataset, name: str, what: str) -> np.ndarr
     return values
 
 
+def further_variables(channels: xr.Dataset) -> dict[str, xr.Variable]:
+    """The numeric data variables that are no links, as real or complex, with `draw` first."""
+    draws = {"draw": channels.sizes["draw"]}
+    return {
+        f"{DATA}{name}": one.astype(np.result_type(one, float)).set_dims(draws | dict(one.sizes))
+        for name, one in channels.data_vars.variables.items()
+        if name not in LINKS and one.dtype.kind in "biufc"
+    }
+
+
 def channel_arrays(system: System, channels: xr.Dataset) -> Arrays:
     """The checked variables of `channels` that the system uses, with `draw` first."""
     if not isinstance(system, System):
         raise TypeError(f"system must be a fim_lib.System, not {type(system).__name__}")
-    _require_dataset(channels, "channels")
+    channels = pairing.aligned(channels)
     if channels.attrs.get("cascaded") and system.group_size > 1:
         raise ValueError("channels: cascaded ones describe a diagonal surface; set group_size=1")
     names = ["ris_user"] if system.has_ris else []
@@ -132,22 +136,20 @@ def channel_arrays(system: System, channels: xr.Dataset) -> Arrays:
             names += [f"{link}_gain", f"{link}_azimuth", f"{link}_elevation"]
         elif f"{link}_gain" in channels.variables:
             raise ValueError(f"channels: give {link} or {link}_gain, not both")
-        elif system.morphing_range_wavelengths > 0:
+        elif system.morphing_range_wavelengths > 0 or overrides(system, "positions"):
             raise ValueError(
                 f"channels: {link} is a matrix without path angles, so the array cannot morph; "
-                "set morphing_range_wavelengths=0"
+                "set morphing_range_wavelengths=0, and override no `positions`"
             )
         else:
             names.append(link)
-    channels = pairing.aligned(channels)
     arrays = {name: _read(system, channels, name, "channels") for name in names}
     pairing.require_drawn_for(system, channels, arrays)
-    return arrays
+    return arrays | {name: one.values for name, one in further_variables(channels).items()}
 
 
 def _needed(system: System, allocation: xr.Dataset) -> list[str]:
     """The variables of a whole allocation. Only a whole one may hold others, and no near miss."""
-    _require_dataset(allocation, "the allocation")
     needed = [*Allocation._fields[: 3 + system.has_ris], *system.variables()]
     given = [str(name) for name in allocation]
     if set(given) >= set(needed):
@@ -158,12 +160,12 @@ def _needed(system: System, allocation: xr.Dataset) -> list[str]:
 
 def allocation_arrays(system: System, allocation: xr.Dataset, channels: xr.Dataset) -> Arrays:
     """The checked variables of an allocation for `channels`, in the order of their draws."""
+    allocation = pairing.aligned(allocation, pairing.aligned(channels), "the allocation")
     names = _needed(system, allocation)
     draws, given = draw_labels(channels), draw_labels(allocation)
     if len(given) != len(draws):
         raise ValueError(f"allocation: {len(given)} along 'draw'; the channels have {len(draws)}")
     pairing.require_same_seed(allocation, channels)
-    allocation = pairing.aligned(allocation, like=pairing.aligned(channels))
     arrays = {name: _read(system, allocation, name, "allocation") for name in names}
     if arrays["assigned"].min() < 0:
         raise ValueError("allocation: assigned holds negative values")
@@ -179,9 +181,9 @@ def allocation_arrays(system: System, allocation: xr.Dataset, channels: xr.Datas
 
 def completed(system: System, channels: xr.Dataset, given: xr.Dataset) -> xr.Dataset:
     """`given` as a whole allocation: what it lacks is flat, silent or at its lowest value."""
+    given = pairing.aligned(given, given, "the allocation")
     lacking = [name for name in _needed(system, given) if name not in given]
-    given = with_draws(given) if given else given
-    draws = given.sizes.get("draw", len(draw_labels(channels)))
+    draws = len(draw_labels(given or channels))
     links = draws, system.users, system.subcarriers
     blocks = draws, 2, system.ris_elements, 1, 1
     shapes = (draws, system.antennas), (*links, system.antennas), links, blocks
@@ -190,41 +192,34 @@ def completed(system: System, channels: xr.Dataset, given: xr.Dataset) -> xr.Dat
     return given.assign(make_dataset(system, arrays).data_vars)
 
 
-def to_tensor(values: np.ndarray, dtype: torch.dtype = torch.float64) -> Tensor:
-    """A real or complex copy of `values` at the precision of the real type `dtype`."""
-    tensor = torch.from_numpy(np.array(values, order="C"))
-    return tensor.to(dtype.to_complex() if tensor.is_complex() else dtype)
+def to_tensor(values: np.ndarray) -> Tensor:
+    """A copy of `values`."""
+    return torch.from_numpy(np.array(values, order="C"))
 
 
-def channels_from_arrays(
-    system: System,
-    arrays: Arrays,
-    draws: slice = slice(None),
-    convert: Callable[[np.ndarray], Tensor] = to_tensor,
-) -> Channels:
+def channels_from_arrays(system: System, arrays: Arrays, draws: slice = slice(None)) -> Channels:
     """Some draws of checked arrays as tensors, scaled to unit noise power."""
     scale = system.noise_power_w**-0.5
 
     def paths(link: str) -> Paths:
-        gain = convert(arrays[link if link in arrays else f"{link}_gain"][draws] * scale)
+        gain = to_tensor(arrays[link if link in arrays else f"{link}_gain"][draws] * scale)
         gain = gain if link == "direct" else gain.transpose(1, 2)
         if link in arrays:  # A matrix is M paths that each leave from one antenna.
             shape = (*gain.shape[:2], system.antennas)
             one_each = torch.eye(system.antennas, dtype=gain.dtype).expand(*shape, -1)
-            return Paths(gain, one_each, gain.real.new_zeros(shape))
-        angles = (convert(arrays[f"{link}_{angle}"][draws]) for angle in ("azimuth", "elevation"))
+            no_direction = gain.real.new_full((*shape, 3), torch.nan)
+            return Paths(gain, one_each, gain.real.new_zeros(shape), no_direction)
+        angles = (to_tensor(arrays[f"{link}_{angle}"][draws]) for angle in ("azimuth", "elevation"))
         return make_paths(system, gain, *angles)
 
     direct = paths("direct")
+    data = {k.removeprefix(DATA): to_tensor(v[draws]) for k, v in arrays.items() if DATA in k}
     if system.has_ris:
-        return Channels(direct, paths("bs_ris"), convert(arrays["ris_user"][draws]))
-    count, elements, zero = len(direct.gain), system.ris_elements, direct.gain.new_zeros(())
-    absent = Paths(
-        zero.expand(count, elements, system.subcarriers, 1),
-        zero.expand(count, elements, 1, system.antennas),
-        zero.real.expand(count, elements, 1),
-    )
-    return Channels(direct, absent, zero.expand(*direct.gain.shape[:3], elements))
+        return Channels(direct, paths("bs_ris"), to_tensor(arrays["ris_user"][draws]), data)
+    zero, each = direct.gain.new_zeros(()), (len(direct.gain), system.ris_elements)
+    angle = zero.real.expand(*each, 1)
+    absent = make_paths(system, zero.expand(*each, system.subcarriers, 1), angle, angle)
+    return Channels(direct, absent, zero.expand(*direct.gain.shape[:3], system.ris_elements), data)
 
 
 def bytes_per_draw(system: System, arrays: Arrays) -> int:
@@ -233,7 +228,9 @@ def bytes_per_draw(system: System, arrays: Arrays) -> int:
     links = [name for name in ("direct", "direct_gain", "bs_ris", "bs_ris_gain") if name in arrays]
     paths = sum(arrays[name][0].size for name in links) // subcarriers
     rows = (users + system.ris_elements) * subcarriers * (antennas + users)
-    return 48 * (paths * (antennas + subcarriers) + rows + system.ris_elements * system.group_size)
+    data = sum(values[0].size for name, values in arrays.items() if DATA in name)
+    surface = system.ris_elements * system.group_size
+    return 48 * (paths * (antennas + subcarriers) + rows + surface + data)
 
 
 def channel_tensors(
@@ -243,7 +240,8 @@ def channel_tensors(
     arrays = channel_arrays(system, channels)
     draws = len(draw_labels(channels))
     require_memory(draws * bytes_per_draw(system, arrays) / 3, f"{draws:,} draws as tensors")
-    return channels_from_arrays(system, arrays, convert=lambda values: to_tensor(values, dtype))
+    exact = channels_from_arrays(system, arrays)
+    return exact.map(lambda x: x.to(dtype.to_complex() if x.is_complex() else dtype))
 
 
 def allocation_dataset(
@@ -253,17 +251,10 @@ def allocation_dataset(
     draws = draw_labels(channels)
     beams = system.users * system.subcarriers * system.antennas
     size = 16 * len(draws) * (beams + 2 * system.ris_elements * system.group_size)
-    require_memory(size, f"an allocation for {len(draws):,} draws")
-    arrays: Arrays = {}
-    done = 0
+    require_memory(2 * size, f"an allocation for {len(draws):,} draws")
     parts: Any = [allocation] if hasattr(allocation, "_fields") else allocation
-    for chunk in parts:
-        for name, tensor in system.allocation(**chunk._asdict())._asdict().items():
-            if name not in arrays:
-                kind = bool if name == "assigned" else schema(system)[name][2]
-                arrays[name] = np.empty((len(draws), *tensor.shape[1:]), kind)
-            arrays[name][done : done + len(chunk.beam)] = tensor.numpy(force=True)
-        done += len(chunk.beam)
-    if done != len(draws):
-        raise ValueError(f"allocation: {done} along 'draw'; the channels have {len(draws)}")
+    whole = (system.allocation(**chunk._asdict())._asdict() for chunk in parts)
+    arrays = concatenated({k: v.numpy(force=True).copy() for k, v in one.items()} for one in whole)
+    kinds = {name: entry[2] for name, entry in schema(system).items()} | {"assigned": bool}
+    arrays = {name: values.astype(kinds[name], copy=False) for name, values in arrays.items()}
     return dataset_for(system, channels, arrays, sector=pairing.SECTORS)

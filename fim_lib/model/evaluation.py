@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
@@ -16,11 +15,6 @@ SCORES = ("energy_efficiency", "sum_rate", "total_power", "transmit_power", "obj
 METRICS = (*SCORES, "feasible", "rate", "sinr", "violation")
 
 
-def _draws_innermost(values: np.ndarray) -> Tensor:
-    """A copy whose draws are adjacent in memory, so that arithmetic on tiny matrices vectorises."""
-    return torch.from_numpy(np.moveaxis(values, 0, -1).copy()).movedim(-1, 0)
-
-
 def downlinks(system: System, channels: xr.Dataset, allocation: xr.Dataset) -> Iterator[Downlink]:
     """The checked datasets as tensors in double precision, a chunk of draws at a time."""
     arrays = datasets.channel_arrays(system, channels)
@@ -28,22 +22,29 @@ def downlinks(system: System, channels: xr.Dataset, allocation: xr.Dataset) -> I
     draws = len(chosen["assigned"])
     require_memory(32 * chosen["assigned"].size, f"the metrics of {draws:,} draws")
     tiny = max(system.users, system.antennas, system.ris_elements) <= 4
-    convert = _draws_innermost if tiny else datasets.to_tensor
+
+    def laid_out(values: Tensor) -> Tensor:
+        """With the draws adjacent in memory, arithmetic on tiny matrices vectorises."""
+        return values.movedim(0, -1).contiguous().movedim(-1, 0) if tiny else values
+
     for chunk in chunks(draws, datasets.bytes_per_draw(system, arrays), 16e6):
-        decided = system.allocation(**{name: convert(x[chunk]) for name, x in chosen.items()})
-        yield Downlink(
-            system, datasets.channels_from_arrays(system, arrays, chunk, convert), decided
-        )
+        tensors = datasets.channels_from_arrays(system, arrays, chunk).map(laid_out)
+        decided = {name: laid_out(datasets.to_tensor(x[chunk])) for name, x in chosen.items()}
+        yield Downlink(system, tensors, system.allocation(**decided))
 
 
 def require_shapes(link: Downlink) -> None:
     """A subclass's method that forgets an axis would otherwise mix the draws up in silence."""
-    *batch, users, subcarriers = link.allocation.assigned.shape
+    *batch, users, subcarriers, antennas = link.allocation.beam.shape
 
     def require(name: str, value: Tensor, *last: int) -> None:
         if value.shape != (*batch, *last):
             raise ValueError(f"{name} has shape {(*value.shape,)}, but needs {(*batch, *last)}")
 
+    require("positions", link.positions, antennas, 3)
+    require("direct", link.direct, users, subcarriers, antennas)
+    if link.system.has_ris:
+        require("bs_ris", link.bs_ris, link.system.ris_elements, subcarriers, antennas)
     require("rates", link.rate, users, subcarriers)
     require("power", link.total_power)
     require("objective_value", link.utilities, *link.utilities.shape[-1:])
@@ -62,10 +63,10 @@ def evaluate(system: System, channels: xr.Dataset, allocation: xr.Dataset) -> xr
         for link in downlinks(system, channels, allocation):
             require_shapes(link)
             metrics = link.metrics()
-            parts.append([getattr(metrics, name).contiguous().numpy() for name in METRICS])
+            parts.append({name: getattr(metrics, name).contiguous().numpy() for name in METRICS})
     if not channels.attrs.get("shown"):  # A method may rank its options on what `compare` shows it.
         pairing.require_truth(channels)
-    joined = dict(zip(METRICS, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+    joined = datasets.concatenated(parts)
     if not (joined["objective"][joined["feasible"]] >= 0).all():
         raise ValueError("objective_value is negative or NaN, but an infeasible draw counts as 0")
     joined["violation"][joined["violation"] <= TOLERANCE] = 0
@@ -96,6 +97,6 @@ def channel_matrices(
             found |= {"bs_ris": scale * link.bs_ris.transpose(1, 2), "ris_user": link.ris_user}
         if "scattering" in given or not system.has_ris:
             found["rows"] = scale * link.rows
-        parts.append(found)
-    arrays = {name: torch.cat([one[name] for one in parts]).contiguous().numpy() for name in found}
+        parts.append({name: x.contiguous().numpy(force=True) for name, x in found.items()})
+    arrays = datasets.concatenated(parts)
     return datasets.dataset_for(system, channels, arrays).assign_attrs(channels.attrs)

@@ -1,13 +1,13 @@
 """`score`: what a system makes of one allocation, on tensors."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fim_lib.model import access
-from fim_lib.model.physics import Allocation, Channels, array_response
+from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
 from fim_lib.model.tensors import product, squared
 
@@ -36,7 +36,6 @@ class Metrics(NamedTuple):
     rate: Tensor  # (..., U, N), bit/s/Hz
     sinr: Tensor  # (..., U, N)
     violation: Tensor  # (..., constraint), the worst case of each of `Downlink.constraint_names`
-    cross_sinr: Tensor  # (..., N, U, U), Γ(u→i) at [i, u]
     transmit_power: Tensor  # (...,), W
     objective: Tensor  # (...,), in the units of `System.goal`
     utility: Tensor  # (...,), the objective, or its inverse if it is to be minimised
@@ -57,8 +56,13 @@ class Metrics(NamedTuple):
         return torch.where(self.feasible, self.utility, 0.0)
 
 
-def _from_system(method: str) -> cached_property[Tensor]:
+def _from_system(method: str) -> cached_property[Any]:
     return cached_property(lambda link: getattr(link.system, method)(link))
+
+
+class _Data(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise KeyError(f"the channels have no further variable {name!r}, only {list(self)}")
 
 
 class Downlink:
@@ -67,11 +71,15 @@ class Downlink:
     Channels are over the noise amplitude. `known` gives quantities that are already at hand.
     """
 
+    positions = _from_system("positions")
+    direct = _from_system("direct")
+    bs_ris = _from_system("bs_ris")
     rows = _from_system("rows")
     noise = _from_system("noise")
     rate = _from_system("rates")
     radiated = _from_system("radiated")
     total_power = _from_system("power")
+    excess = _from_system("constraints")
 
     def __init__(
         self, system: System, channels: Channels, allocation: Allocation, **known: Tensor
@@ -79,21 +87,8 @@ class Downlink:
         self.system, self.channels = system, channels
         self.allocation = system.allocation(**allocation._asdict())
         self.ris_user = channels.ris_user  # h, a plain amplitude, (..., U, N, K)
+        self.data = _Data(channels.data)
         vars(self).update(known)
-
-    @cached_property
-    def direct(self) -> Tensor:
-        """g(y), (..., U, N, M)."""
-        return array_response(self.channels.direct, self.allocation.height)
-
-    @cached_property
-    def bs_ris(self) -> Tensor:
-        """The columns of H(y), (..., K, N, M); zero without a RIS."""
-        if not self.system.has_ris:
-            return self.direct.new_zeros(()).expand(
-                self.system.ris_elements, *self.direct.shape[-2:]
-            )
-        return array_response(self.channels.bs_ris, self.allocation.height)
 
     @cached_property
     def received(self) -> Tensor:
@@ -133,11 +128,6 @@ class Downlink:
         return self.radiated.sum(-1).expand(self.received.shape[:-3])
 
     @cached_property
-    def excess(self) -> dict[str, Tensor]:
-        """`System.constraints`."""
-        return self.system.constraints(self)
-
-    @cached_property
     def utilities(self) -> Tensor:
         """(..., C), whose least is to be maximised: `System.objective_value`, or its inverse."""
         value = self.system.objective_value(self)
@@ -162,7 +152,6 @@ class Downlink:
             rate=self.rate,
             sinr=self.sinr,
             violation=torch.stack(list(worst.values()), -1).clamp(min=0),
-            cross_sinr=self.cross_sinr,
             transmit_power=self.transmit_power,
             objective=1 / utility if self.system.goal.minimise else utility,
             utility=utility,

@@ -14,12 +14,16 @@ SECTORS = ["transmit", "reflect"]
 ORIGIN = ("seed", "correlation")  # The attributes that say which draws a dataset is of.
 
 
-def aligned(dataset: xr.Dataset, like: xr.Dataset | None = None) -> xr.Dataset:
-    """`dataset` with each labelled axis in the order of `like`'s labels, or else the system's.
+def aligned(dataset: Any, like: xr.Dataset | None = None, what: str = "channels") -> xr.Dataset:
+    """`dataset` with `draw`, and each labelled axis in the order of `like`'s or else the system's.
 
     Labels that count from 0 or 1 are the system's own numbers. Other labels are only names, so
     they keep their order, and an axis without labels is taken to be in the system's order.
     """
+    if not isinstance(dataset, xr.Dataset):
+        raise TypeError(f"{what} must be an xarray.Dataset, not {type(dataset).__name__}")
+    if "draw" not in dataset.dims:  # The selection of a single draw drops it.
+        dataset = dataset.expand_dims("draw")
     for dim, index in dataset.indexes.items():
         labels = index.tolist()
         if like is not None and dim in like.indexes:

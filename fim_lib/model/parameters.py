@@ -76,7 +76,18 @@ class Parameters(Settings):
         return rate if not isinstance(rate, tuple) or any(rate) else 0.0
 
     @model_validator(mode="after")
-    def _check_objective(self) -> Self:
+    def _check_together(self) -> Self:
+        refuse_unknown([self.access], SCHEMES, "access")
+        if self.users == 0:
+            raise ValueError("users_transmit and users_reflect are both 0: there is no user")
+        if self.ris_elements % self.group_size:
+            raise ValueError(
+                f"group_size={self.group_size} does not divide ris_elements={self.ris_elements}"
+            )
+        if self.ris == "split" and (self.ris_elements // 2) % self.group_size:
+            raise ValueError(f"ris='split' needs group_size={self.group_size} to divide each half")
+        if self.group_size > 1 and (self.phase_bits or self.coupled_phases):
+            raise ValueError("phase_bits and coupled_phases are defined for group_size=1 only")
         for name in ("min_rate", "user_weights"):
             values = getattr(self, name)
             if isinstance(values, tuple) and len(values) != self.users:
@@ -102,21 +113,6 @@ class Parameters(Settings):
                 "so some users would be on the wrong side: give ris_position_m and user_centre_m "
                 "the same y, or have users on one side only"
             )
-        return self
-
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        refuse_unknown([self.access], SCHEMES, "access")
-        if self.users == 0:
-            raise ValueError("users_transmit and users_reflect are both 0: there is no user")
-        if self.ris_elements % self.group_size:
-            raise ValueError(
-                f"group_size={self.group_size} does not divide ris_elements={self.ris_elements}"
-            )
-        if self.ris == "split" and (self.ris_elements // 2) % self.group_size:
-            raise ValueError(f"ris='split' needs group_size={self.group_size} to divide each half")
-        if self.group_size > 1 and (self.phase_bits or self.coupled_phases):
-            raise ValueError("phase_bits and coupled_phases are defined for group_size=1 only")
         return self
 
     @property

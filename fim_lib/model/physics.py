@@ -21,6 +21,7 @@ class Paths(NamedTuple):
     gain: Tensor  # (..., R, N, P), amplitude over the noise amplitude
     steering: Tensor  # (..., R, P, M), the steering vector of the flat array
     slope: Tensor  # (..., R, P), radians of phase per wavelength of height
+    direction: Tensor  # (..., R, P, 3), the unit vector along which each path leaves
 
 
 class Channels(NamedTuple):
@@ -29,11 +30,13 @@ class Channels(NamedTuple):
     direct: Paths
     bs_ris: Paths
     ris_user: Tensor  # (..., U, N, K)
+    data: dict[str, Tensor]  # the dataset's further variables
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Channels":
         """Apply `function` to every tensor, for example `lambda x: x[:, None]` to add an axis."""
         direct, bs_ris = (Paths(*map(function, paths)) for paths in (self.direct, self.bs_ris))
-        return Channels(direct, bs_ris, function(self.ris_user))
+        data = {name: function(values) for name, values in self.data.items()}
+        return Channels(direct, bs_ris, function(self.ris_user), data)
 
 
 class Allocation(NamedTuple):
@@ -56,22 +59,19 @@ def make_paths(system: Parameters, gain: Tensor, azimuth: Tensor, elevation: Ten
     """Paths from gains (..., R, N, P) and the angles φ and θ in radians, both (..., R, P).
 
     Antenna m has phase 2π(x_m sinθ cosφ + y_m sinθ sinφ + z_m cosθ). The part in x and z is fixed
-    here, and `steering_vector` adds the part in y.
+    here, and `array_response` adds the part in y.
     """
     x, z = (2 * math.pi * position.to(azimuth) for position in antenna_positions(system))
-    sine = elevation.sin()
-    phase = (sine * azimuth.cos())[..., None] * x + elevation.cos()[..., None] * z
-    return Paths(gain, phasor(phase), 2 * math.pi * sine * azimuth.sin())
-
-
-def steering_vector(paths: Paths, height: Tensor) -> Tensor:
-    """v(y, φ, θ) of every path, (..., R, P, M), at heights (..., M) in wavelengths."""
-    return paths.steering * phasor(paths.slope[..., None] * height[..., None, None, :])
+    sine, across = elevation.sin(), azimuth.sin()
+    direction = torch.stack([sine * azimuth.cos(), sine * across, elevation.cos()], dim=-1)
+    phase = direction[..., :1] * x + direction[..., 2:] * z
+    return Paths(gain, phasor(phase), 2 * math.pi * sine * across, direction)
 
 
 def array_response(paths: Paths, height: Tensor) -> Tensor:
     """Σ_p γ_p v(y, φ_p, θ_p), (..., R, N, M): g for users, and H's columns for RIS elements."""
-    return product(paths.gain, steering_vector(paths, height))
+    steering = paths.steering * phasor(paths.slope[..., None] * height[..., None, None, :])
+    return product(paths.gain, steering)
 
 
 def user_sector(system: Parameters, device: torch.device | None = None) -> Tensor:

@@ -66,26 +66,18 @@ def nearest_scattering(system: Parameters, blocks: Tensor) -> Tensor:
     return (left @ right) * allowed
 
 
-def scattering_violation(system: Parameters, scattering: Tensor) -> Tensor:
-    """(3g) as Σ_s ΦˢᴴΦˢ = I per block: the largest error, or entry with no wire, (...,)."""
-    size = scattering.shape[-1]
-    if size == 1:
-        error = (squared(scattering).sum(-4) - 1).abs()
-    else:
-        identity = torch.eye(size, device=scattering.device)
-        error = (product(scattering.mH, scattering).sum(-4) - identity).abs()
-    worst = error.amax((-3, -2, -1))
-    if system.splits_energy and size == 1:
-        return worst
-    stray = scattering.abs() * ~wiring(system, size, scattering.device)
-    return torch.maximum(worst, stray.amax((-4, -3, -2, -1)))
-
-
 def excess(system: Parameters, scattering: Tensor) -> dict[str, Tensor]:
     """How far Φ is from (3g), and from each hardware limit that the system has; each (..., 1)."""
     if not system.has_ris:
         return {}
-    each = {"scattering": scattering_violation(system, scattering)}
+    # (3g) is Σ_s ΦˢᴴΦˢ = I per block. Its excess is the largest error, or entry with no wire.
+    size = scattering.shape[-1]
+    gram = squared(scattering) if size == 1 else product(scattering.mH, scattering)
+    worst = (gram.sum(-4) - torch.eye(size, device=scattering.device)).abs().amax((-3, -2, -1))
+    if size > 1 or not system.splits_energy:
+        stray = scattering.abs() * ~wiring(system, size, scattering.device)
+        worst = torch.maximum(worst, stray.amax((-4, -3, -2, -1)))
+    each = {"scattering": worst}
     if system.phase_bits:  # The distance to the same amplitude at an allowed phase.
         nearest = scattering.abs() * phasor(quantise_phase(scattering.angle(), system.phase_bits))
         each["phase_bits"] = (scattering - nearest).abs().amax((-4, -3, -2, -1))

@@ -12,13 +12,14 @@ from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import xarray as xr
 from torch import Tensor
 
 from fim_lib.model import access, surface
 from fim_lib.model.parameters import Parameters
-from fim_lib.model.physics import Allocation, combine
+from fim_lib.model.physics import Allocation, Paths, antenna_positions, array_response, combine
 from fim_lib.model.settings import one_slip_apart, refuse_unknown
-from fim_lib.model.tensors import per_user, squared
+from fim_lib.model.tensors import per_user, phasor, squared
 
 if TYPE_CHECKING:
     from fim_lib.model.metrics import Downlink
@@ -65,7 +66,8 @@ class System(Parameters):
         ours = {name for name in [*vars(Parameters), *vars(System)] if not name.startswith("_")}
         for own in (vars(base) for base in cls.__mro__ if base not in System.__mro__):
             methods = [name for name in own.keys() - ours if hasattr(own[name], "__get__")]
-            if taken := Parameters.model_fields.keys() & methods:
+            hidden = {n for n in own.get("__annotations__", ()) if callable(vars(System).get(n))}
+            if taken := hidden | (Parameters.model_fields.keys() & methods):
                 raise TypeError(f"{cls.__name__}.{min(taken)} is a setting, and cannot be a method")
             for name, meant in product(methods, ours - own.keys()):
                 if not name.startswith("_") and one_slip_apart(name, meant):
@@ -78,9 +80,37 @@ class System(Parameters):
         """Of the plain settings alone, so that a subclass may hold a list or a dict."""
         return hash(tuple(value for _, value in self if isinstance(value, int | float | str)))
 
+    def draw(self, draws: int, seed: int, correlation: float | None = None) -> xr.Dataset:
+        """A channel dataset, for `draw_channels`. Its further variables become `link.data`."""
+        from fim_lib.model.channels import random_channels  # That module imports this one.
+
+        return random_channels(self, draws, seed, correlation)
+
     def variables(self) -> dict[str, Variable]:
         """The decision variables besides y, w, α and Φ."""
         return {}
+
+    def positions(self, link: "Downlink") -> Tensor:
+        """Each antenna's x, y and z in wavelengths, (..., M, 3). The FIM morphs along y."""
+        height = link.allocation.height
+        x, z = (along.to(height).expand_as(height) for along in antenna_positions(self))
+        return torch.stack([x, height, z], dim=-1)
+
+    def direct(self, link: "Downlink") -> Tensor:
+        """g over the noise amplitude, (..., U, N, M)."""
+        return self._plane_waves(link, link.channels.direct)
+
+    def bs_ris(self, link: "Downlink") -> Tensor:
+        """The columns of H over the noise amplitude, (..., K, N, M); zero without a RIS."""
+        if not self.has_ris:
+            return link.direct.new_zeros(()).expand(self.ris_elements, *link.direct.shape[-2:])
+        return self._plane_waves(link, link.channels.bs_ris)
+
+    def _plane_waves(self, link: "Downlink", paths: Paths) -> Tensor:
+        if not overrides(self, "positions"):  # Then the phases in x and z are at hand.
+            return array_response(paths, link.allocation.height)
+        phase = 2 * math.pi * paths.direction @ link.positions.mT[..., None, :, :]
+        return paths.gain @ phasor(phase)
 
     def rows(self, link: "Downlink") -> Tensor:
         """hᴴ Φˢ Hᴴ + gᴴ of (1) over the noise amplitude, (..., U, N, M)."""
@@ -145,7 +175,7 @@ class System(Parameters):
     @property
     def goal(self) -> Goal:
         """The name, unit and direction of `objective_value`."""
-        if has_own_objective(self):
+        if overrides(self, "objective_value"):
             return Goal("Objective", "1")
         weighted = "Weighted " if self.user_weights else ""
         return {
@@ -173,12 +203,12 @@ class System(Parameters):
         return _allocation_type(tuple(variables))(height, beam, assigned, scattering, **own)
 
 
-def has_own_objective(system: System) -> bool:
-    """Whether a subclass overrides `objective_value`."""
-    return type(system).objective_value is not System.objective_value
+def overrides(system: System, method: str) -> bool:
+    """Whether a subclass has its own version of one of `System`'s methods."""
+    return getattr(type(system), method) is not getattr(System, method)
 
 
 def maximises_efficiency(system: System) -> bool:
     """Whether the objective is the paper's, which results list as `energy_efficiency`."""
     asked = system.objective == "energy_efficiency" and system.goal.label == "EE"
-    return asked and not has_own_objective(system)
+    return asked and not overrides(system, "objective_value")

@@ -129,8 +129,9 @@ def can_serve(system: System) -> bool:
 
 
 def _stacked(*several: Channels) -> Channels:
-    direct, bs_ris, ris_user = zip(*several, strict=True)
-    return Channels(joined(direct, 0), joined(bs_ris, 0), torch.cat(ris_user))
+    direct, bs_ris, ris_user, data = zip(*several, strict=True)
+    further = {name: torch.cat([one[name] for one in data]) for name in data[0]}
+    return Channels(joined(direct, 0), joined(bs_ris, 0), torch.cat(ris_user), further)
 
 
 def _versions(system: System, channels: Channels) -> Channels:
@@ -140,7 +141,7 @@ def _versions(system: System, channels: Channels) -> Channels:
         channels = _stacked(channels, channels._replace(ris_user=channels.ris_user * reflects))
     if system.morphing_range_wavelengths:
         direct, bs_ris = (paths._replace(slope=0 * paths.slope) for paths in channels[:2])
-        channels = _stacked(channels, Channels(direct, bs_ris, channels.ris_user))
+        channels = _stacked(channels, channels._replace(direct=direct, bs_ris=bs_ris))
     return channels
 
 

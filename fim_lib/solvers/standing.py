@@ -31,7 +31,7 @@ def scenarios(system: System, estimate: Channels) -> Channels:
         return math.sqrt(1 - error) * gain + (error * power).sqrt() * noise
 
     direct, bs_ris = (paths._replace(gain=drawn(paths.gain)) for paths in estimate[:2])
-    return Channels(direct, bs_ris, drawn(estimate.ris_user))
+    return Channels(direct, bs_ris, drawn(estimate.ris_user), estimate.data)
 
 
 def assess(

@@ -161,8 +161,8 @@ def pattern(draw: Draw, allocation: xr.Dataset) -> Figure:
     """The power sent in each direction, over all subcarriers."""
     angle = torch.linspace(0, np.pi, 61, dtype=torch.float64)
     grid = torch.meshgrid(angle, angle, indexing="xy")
-    directions = physics.make_paths(draw.system, torch.ones(()), *grid)
-    steering = physics.steering_vector(directions, torch.tensor(allocation.height.values[0]))
+    directions = physics.make_paths(draw.system, torch.eye(len(angle), dtype=torch.cdouble), *grid)
+    steering = physics.array_response(directions, torch.tensor(allocation.height.values[0]))
     beams = torch.tensor(allocation.beam.values[allocation.assigned.values])
     power = (steering.conj() @ beams.T).abs().square().sum(-1).numpy() + 1e-30
     axes = panel("Beam pattern: yellow 0 dB, purple −20 dB")
