@@ -162,14 +162,13 @@ def allocation_arrays(system: System, allocation: xr.Dataset, channels: xr.Datas
     """The checked variables of an allocation for `channels`, in the order of their draws."""
     allocation = pairing.aligned(allocation, pairing.aligned(channels), "the allocation")
     names = _needed(system, allocation)
-    draws, given = draw_labels(channels), draw_labels(allocation)
-    if len(given) != len(draws):
-        raise ValueError(f"allocation: {len(given)} along 'draw'; the channels have {len(draws)}")
+    if (given := allocation.sizes["draw"]) != (draws := channels.sizes.get("draw", 1)):
+        raise ValueError(f"allocation: {given} along 'draw'; the channels have {draws}")
     pairing.require_same_seed(allocation, channels)
     arrays = {name: _read(system, allocation, name, "allocation") for name in names}
     if arrays["assigned"].min() < 0:
         raise ValueError("allocation: assigned holds negative values")
-    unused = np.broadcast_to(0j, (len(draws), 2, system.ris_elements, 1, 1))
+    unused = np.broadcast_to(0j, (draws, 2, system.ris_elements, 1, 1))
     _, _, groups, rows, columns = arrays.setdefault("scattering", unused).shape
     if rows != columns or groups * rows != system.ris_elements:
         raise ValueError(
@@ -192,30 +191,33 @@ def completed(system: System, channels: xr.Dataset, given: xr.Dataset) -> xr.Dat
     return given.assign(make_dataset(system, arrays).data_vars)
 
 
-def to_tensor(values: np.ndarray) -> Tensor:
-    """A copy of `values`."""
-    return torch.from_numpy(np.array(values, order="C"))
+def to_tensor(values: np.ndarray, dtype: torch.dtype = torch.float64) -> Tensor:
+    """A real or complex copy of `values` at the precision of the real type `dtype`."""
+    tensor = torch.from_numpy(np.array(values, order="C"))
+    return tensor.to(dtype.to_complex() if tensor.is_complex() else dtype)
 
 
-def channels_from_arrays(system: System, arrays: Arrays, draws: slice = slice(None)) -> Channels:
+def channels_from_arrays(
+    system: System, arrays: Arrays, draws: slice = slice(None), convert: Callable = to_tensor
+) -> Channels:
     """Some draws of checked arrays as tensors, scaled to unit noise power."""
     scale = system.noise_power_w**-0.5
 
     def paths(link: str) -> Paths:
-        gain = to_tensor(arrays[link if link in arrays else f"{link}_gain"][draws] * scale)
+        gain = convert(arrays[link if link in arrays else f"{link}_gain"][draws] * scale)
         gain = gain if link == "direct" else gain.transpose(1, 2)
         if link in arrays:  # A matrix is M paths that each leave from one antenna.
             shape = (*gain.shape[:2], system.antennas)
             one_each = torch.eye(system.antennas, dtype=gain.dtype).expand(*shape, -1)
             no_direction = gain.real.new_full((*shape, 3), torch.nan)
             return Paths(gain, one_each, gain.real.new_zeros(shape), no_direction)
-        angles = (to_tensor(arrays[f"{link}_{angle}"][draws]) for angle in ("azimuth", "elevation"))
+        angles = (convert(arrays[f"{link}_{angle}"][draws]) for angle in ("azimuth", "elevation"))
         return make_paths(system, gain, *angles)
 
     direct = paths("direct")
-    data = {k.removeprefix(DATA): to_tensor(v[draws]) for k, v in arrays.items() if DATA in k}
+    data = {k.removeprefix(DATA): convert(v[draws]) for k, v in arrays.items() if DATA in k}
     if system.has_ris:
-        return Channels(direct, paths("bs_ris"), to_tensor(arrays["ris_user"][draws]), data)
+        return Channels(direct, paths("bs_ris"), convert(arrays["ris_user"][draws]), data)
     zero, each = direct.gain.new_zeros(()), (len(direct.gain), system.ris_elements)
     angle = zero.real.expand(*each, 1)
     absent = make_paths(system, zero.expand(*each, system.subcarriers, 1), angle, angle)
@@ -240,8 +242,7 @@ def channel_tensors(
     arrays = channel_arrays(system, channels)
     draws = len(draw_labels(channels))
     require_memory(draws * bytes_per_draw(system, arrays) / 3, f"{draws:,} draws as tensors")
-    exact = channels_from_arrays(system, arrays)
-    return exact.map(lambda x: x.to(dtype.to_complex() if x.is_complex() else dtype))
+    return channels_from_arrays(system, arrays, convert=lambda values: to_tensor(values, dtype))
 
 
 def allocation_dataset(

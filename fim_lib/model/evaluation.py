@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
@@ -15,6 +16,11 @@ SCORES = ("energy_efficiency", "sum_rate", "total_power", "transmit_power", "obj
 METRICS = (*SCORES, "feasible", "rate", "sinr", "violation")
 
 
+def _draws_innermost(values: np.ndarray) -> Tensor:
+    """A copy whose draws are adjacent in memory, so that arithmetic on tiny matrices vectorises."""
+    return torch.from_numpy(np.moveaxis(values, 0, -1).copy()).movedim(-1, 0)
+
+
 def downlinks(system: System, channels: xr.Dataset, allocation: xr.Dataset) -> Iterator[Downlink]:
     """The checked datasets as tensors in double precision, a chunk of draws at a time."""
     arrays = datasets.channel_arrays(system, channels)
@@ -22,15 +28,11 @@ def downlinks(system: System, channels: xr.Dataset, allocation: xr.Dataset) -> I
     draws = len(chosen["assigned"])
     require_memory(32 * chosen["assigned"].size, f"the metrics of {draws:,} draws")
     tiny = max(system.users, system.antennas, system.ris_elements) <= 4
-
-    def laid_out(values: Tensor) -> Tensor:
-        """With the draws adjacent in memory, arithmetic on tiny matrices vectorises."""
-        return values.movedim(0, -1).contiguous().movedim(-1, 0) if tiny else values
-
+    convert = _draws_innermost if tiny else datasets.to_tensor
     for chunk in chunks(draws, datasets.bytes_per_draw(system, arrays), 16e6):
-        tensors = datasets.channels_from_arrays(system, arrays, chunk).map(laid_out)
-        decided = {name: laid_out(datasets.to_tensor(x[chunk])) for name, x in chosen.items()}
-        yield Downlink(system, tensors, system.allocation(**decided))
+        tensors = datasets.channels_from_arrays(system, arrays, chunk, convert)
+        decided = system.allocation(**{name: convert(x[chunk]) for name, x in chosen.items()})
+        yield Downlink(system, tensors, decided)
 
 
 def require_shapes(link: Downlink) -> None:

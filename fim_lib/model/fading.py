@@ -41,9 +41,8 @@ def draw_arrays(
         return np.random.Generator(bits).random((span.stop - span.start, *shape))
 
     def layout(stream: int, *shape: int) -> np.ndarray:
-        if correlation is None:
-            return uniform(stream, draws, *shape)
-        return uniform(stream, slice(0, 1), *shape).repeat(count, 0)
+        span = draws if correlation is None else slice(0, 1)
+        return np.broadcast_to(uniform(stream, span, *shape), (count, *shape))
 
     def fading(stream: int, *shape: int) -> np.ndarray:
         if correlation is None:

@@ -63,9 +63,9 @@ def make_paths(system: Parameters, gain: Tensor, azimuth: Tensor, elevation: Ten
     """
     x, z = (2 * math.pi * position.to(azimuth) for position in antenna_positions(system))
     sine, across = elevation.sin(), azimuth.sin()
-    direction = torch.stack([sine * azimuth.cos(), sine * across, elevation.cos()], dim=-1)
-    phase = direction[..., :1] * x + direction[..., 2:] * z
-    return Paths(gain, phasor(phase), 2 * math.pi * sine * across, direction)
+    along = sine * azimuth.cos(), sine * across, elevation.cos()
+    phase = along[0][..., None] * x + along[2][..., None] * z
+    return Paths(gain, phasor(phase), 2 * math.pi * sine * across, torch.stack(along, dim=-1))
 
 
 def array_response(paths: Paths, height: Tensor) -> Tensor:

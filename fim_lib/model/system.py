@@ -92,9 +92,8 @@ class System(Parameters):
 
     def positions(self, link: "Downlink") -> Tensor:
         """Each antenna's x, y and z in wavelengths, (..., M, 3). The FIM morphs along y."""
-        height = link.allocation.height
-        x, z = (along.to(height).expand_as(height) for along in antenna_positions(self))
-        return torch.stack([x, height, z], dim=-1)
+        x, z = (along.to(link.allocation.height) for along in antenna_positions(self))
+        return torch.stack(torch.broadcast_tensors(x, link.allocation.height, z), dim=-1)
 
     def direct(self, link: "Downlink") -> Tensor:
         """g over the noise amplitude, (..., U, N, M)."""
