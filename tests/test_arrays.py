@@ -2,6 +2,7 @@
 
 from itertools import combinations
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -187,3 +188,13 @@ def test_the_gradient_in_the_heights_is_that_of_finite_differences(system):
         return fim.score(system, tensors, chosen).sum_rate
 
     assert torch.autograd.gradcheck(rate, height.requires_grad_())
+
+
+@pytest.mark.parametrize("system", [Slow(), Movable(), Selection(), Coupled(), NearField()])
+def test_every_model_can_be_played_in_the_environment(system):
+    env = gym.make("fim_lib/FimNoma-v0", system=system, protocol="fresh")
+    env.reset(seed=0)
+    action = np.random.default_rng(0).uniform(-1, 1, env.action_space.shape).astype(np.float32)
+    info = env.step(action)[-1]
+    link = env.unwrapped.batch.link
+    assert info["sum_rate"] == pytest.approx(link.sum_rate.item(), rel=1e-4) and link.sum_rate > 0

@@ -17,7 +17,8 @@ TRAINING_SEEDS = 2**63  # It takes seeds from here up, which NumPy's and torch's
 
 
 def _each_draw(arrays: Arrays) -> set[bytes]:
-    draws = zip(*arrays.values(), strict=True)
+    """The links of each draw, as bytes to compare."""
+    draws = zip(*(arrays[name] for name in datasets.LINKS if name in arrays), strict=True)
     return {b"".join(values.tobytes() for values in draw) for draw in draws}
 
 
@@ -72,10 +73,9 @@ class Draws:
         each = [self._from_system(BLOCK, TRAINING_SEEDS + int(one)) for one in seeds]
         part = np.arange(episodes.start, episodes.stop) - blocks.start * BLOCK
         arrays = {name: values[part] for name, values in datasets.concatenated(each).items()}
-        scored = self.scored(seed, 0)
-        if _each_draw(arrays) & _each_draw({name: scored[name] for name in arrays}):
+        if _each_draw(arrays) & _each_draw(self.scored(seed, 0)):
             raise ValueError(
-                f"{type(self.system).__name__}.draw gave the same draw for two seeds, so training "
+                f"{type(self.system).__name__}.draw gave the same channel for two seeds, so training "
                 "would see its test draws. Pass a fixed set of channels as channels="
             )
         return arrays

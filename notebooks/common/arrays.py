@@ -42,8 +42,9 @@ def slots(
     """The channels of `count` slots. Each has one draw for each geometry, which is a seed."""
     each = [fim.draw_channels(system, count, seed, correlation) for seed in geometries]
     whole = xr.concat(each, "geometry", coords="all").drop_attrs(deep=False)
-    by_slot = (whole.isel(draw=slot, drop=True) for slot in range(count))
-    return [one.rename(geometry="draw").assign_coords(draw=list(geometries)) for one in by_slot]
+    whole = whole.rename(draw="slot").rename(geometry="draw").assign_coords(draw=list(geometries))
+    # The attribute gives each slot an estimation error of its own.
+    return [whole.isel(slot=slot, drop=True).assign_attrs(seed=slot) for slot in range(count)]
 
 
 def follow(system: Slow, channels: Sequence[xr.Dataset], effort: float = 1.0) -> xr.Dataset:
@@ -61,7 +62,7 @@ def follow(system: Slow, channels: Sequence[xr.Dataset], effort: float = 1.0) ->
 class Movable(fim.System):
     """Antennas anywhere in the aperture, but no nearer to each other than the rigid array's."""
 
-    morphing_range_wavelengths: float = 0.0
+    morphing_range_wavelengths: float = Field(default=0.0, ge=0, le=0)
     travel_wavelengths: float = Field(default=1.0, ge=0)
 
     @classmethod
@@ -107,9 +108,10 @@ class Selection(Movable):
         return [1 + math.floor(end / self.spacing_wavelengths + 1e-9) for end in self.aperture]
 
     def positions(self, link: fim.Downlink) -> Tensor:
-        port = (super().positions(link) / self.spacing_wavelengths).round()
-        last = port.new_tensor([self.ports[0] - 1, 0, self.ports[1] - 1])
-        return port.minimum(last) * self.spacing_wavelengths
+        x, y, z = (super().positions(link) / self.spacing_wavelengths).round().unbind(-1)
+        wide, high = self.ports
+        port = torch.stack([x.clamp(max=wide - 1), y, z.clamp(max=high - 1)], dim=-1)
+        return port * self.spacing_wavelengths
 
 
 def select(system: Selection, channels: xr.Dataset, effort: float = 1.0) -> xr.Dataset:
@@ -138,9 +140,10 @@ def select(system: Selection, channels: xr.Dataset, effort: float = 1.0) -> xr.D
     draws = np.arange(len(labels))
     row, column = np.divmod(np.arange(system.antennas), system.antennas_x)
     best = solved(draws, np.tile(row * wide + column, (len(draws), 1)))
-    failures = np.full(len(draws), 0 if wide * high > system.antennas else system.antennas)
+    # A draw is done when no chain can do better: `settled` counts those in a row that cannot.
+    settled = np.full(len(draws), 0 if wide * high > system.antennas else system.antennas)
     chain = 0
-    while len(going := draws[failures < system.antennas]):
+    while len(going := draws[settled < system.antennas]):
         now = best["port"].values[going]
         free = np.stack([np.setdiff1d(np.arange(wide * high), used) for used in now])
         tried = now.repeat(free.shape[1], axis=0)
@@ -151,7 +154,7 @@ def select(system: Selection, channels: xr.Dataset, effort: float = 1.0) -> xr.D
         pays = options["utility"].values > (1 + GAIN) * best["utility"].values[going]
         for name, values in best.data_vars.items():
             values.values[going[pays]] = options[name].values[pays]
-        failures[going] = np.where(pays, 1, failures[going] + 1)
+        settled[going] = np.where(pays, 1, settled[going] + 1)
         chain = (chain + 1) % system.antennas
     pitch = system.spacing_wavelengths
     best = best.assign(x=best["port"] % wide * pitch, z=best["port"] // wide * pitch)
