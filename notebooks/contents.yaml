@@ -27,3 +27,4 @@ lessons:
   - extend/2_active_ris.ipynb
   - extend/3_secrecy.ipynb
   - extend/4_meta_td3.ipynb
+  - extend/5_sensing.ipynb

@@ -23,3 +23,4 @@ notebooks:
   2_active_ris: {max_gains_db: [30]}
   3_secrecy: {budgets_dbm: [20]}
   4_meta_td3: {blocklengths: [64]}
+  5_sensing: {targets_w: [1]}
