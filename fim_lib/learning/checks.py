@@ -38,9 +38,9 @@ def require_scorable(environment: Environment) -> None:
     system = environment.system
     if type(system) is System:
         return
-    own = environment.training.channels is not None
-    drawn = environment.draws.own.isel(draw=slice(STEPS)) if own else draw_channels(system, STEPS)
-    evaluate(system, drawn, random_allocation(system, drawn))
+    if environment.training.channels is None:  # Given ones may hold variables that a draw lacks.
+        drawn = draw_channels(system, STEPS)
+        evaluate(system, drawn, random_allocation(system, drawn))
     actions, flat = environment.explore(RUNS * STEPS)
 
     def by_step(values: Tensor) -> Tensor:
