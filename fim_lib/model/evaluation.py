@@ -30,20 +30,23 @@ def downlinks(system: System, channels: xr.Dataset, allocation: xr.Dataset) -> I
     tiny = max(system.users, system.antennas, system.ris_elements) <= 4
     convert = _draws_innermost if tiny else datasets.to_tensor
     for chunk in chunks(draws, datasets.bytes_per_draw(system, arrays), 16e6):
+        tensors = datasets.channels_from_arrays(system, arrays, chunk, convert)
         decided = system.allocation(**{name: convert(x[chunk]) for name, x in chosen.items()})
-        yield Downlink(
-            system, datasets.channels_from_arrays(system, arrays, chunk, convert), decided
-        )
+        yield Downlink(system, tensors, decided)
 
 
 def require_shapes(link: Downlink) -> None:
     """A subclass's method that forgets an axis would otherwise mix the draws up in silence."""
-    *batch, users, subcarriers = link.allocation.assigned.shape
+    *batch, users, subcarriers, antennas = link.allocation.beam.shape
 
     def require(name: str, value: Tensor, *last: int) -> None:
         if value.shape != (*batch, *last):
             raise ValueError(f"{name} has shape {(*value.shape,)}, but needs {(*batch, *last)}")
 
+    require("positions", link.positions, antennas, 3)
+    require("direct", link.direct, users, subcarriers, antennas)
+    if link.system.has_ris:
+        require("bs_ris", link.bs_ris, link.system.ris_elements, subcarriers, antennas)
     require("rates", link.rate, users, subcarriers)
     require("power", link.total_power)
     require("objective_value", link.utilities, *link.utilities.shape[-1:])
@@ -62,10 +65,10 @@ def evaluate(system: System, channels: xr.Dataset, allocation: xr.Dataset) -> xr
         for link in downlinks(system, channels, allocation):
             require_shapes(link)
             metrics = link.metrics()
-            parts.append([getattr(metrics, name).contiguous().numpy() for name in METRICS])
+            parts.append({name: getattr(metrics, name).contiguous().numpy() for name in METRICS})
     if not channels.attrs.get("shown"):  # A method may rank its options on what `compare` shows it.
         pairing.require_truth(channels)
-    joined = dict(zip(METRICS, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+    joined = datasets.concatenated(parts)
     if not (joined["objective"][joined["feasible"]] >= 0).all():
         raise ValueError("objective_value is negative or NaN, but an infeasible draw counts as 0")
     joined["violation"][joined["violation"] <= TOLERANCE] = 0
@@ -96,6 +99,6 @@ def channel_matrices(
             found |= {"bs_ris": scale * link.bs_ris.transpose(1, 2), "ris_user": link.ris_user}
         if "scattering" in given or not system.has_ris:
             found["rows"] = scale * link.rows
-        parts.append(found)
-    arrays = {name: torch.cat([one[name] for one in parts]).contiguous().numpy() for name in found}
+        parts.append({name: x.contiguous().numpy(force=True) for name, x in found.items()})
+    arrays = datasets.concatenated(parts)
     return datasets.dataset_for(system, channels, arrays).assign_attrs(channels.attrs)
