@@ -1,17 +1,14 @@
 """What the explorers compute. test_explorers_in_browser.py covers what only a browser shows."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 from unittest.mock import MagicMock
 
-import nbformat
 import numpy as np
 import pytest
 import reference
 import xarray as xr
-from explorers import curves
-from explorers.morphing import Morphing
+from explorers.morphing import Morphing, lacking_shapes, preset
 from explorers.runs import Runs, distinct_looks
 from explorers.splitting import Splitting
 
@@ -22,6 +19,16 @@ ROOT = Path(__file__).parents[1]
 
 def numbers(view):
     return {k.rstrip(":"): float(x) for k, _, x in (text.rpartition(" ") for text in view.numbers)}
+
+
+def reasons(explorer):
+    """The sentence under each control that has one, by the control's label."""
+    cells = explorer.cells.values()
+    return {cell.control.description: cell.reason.value for cell in cells if cell.reason.value}
+
+
+def greyed(explorer):
+    return {control.description for control in explorer.cells if control.disabled}
 
 
 def water_filled(system, rows):
@@ -57,6 +64,76 @@ def test_a_surface_by_hand_scores_as_the_equations_say():
     view = explorer.update(None)
     assert numbers(view)["yours"] == pytest.approx(water_filled(system, rows), abs=1e-3)
     assert not view.problems and "(3g)" in view.note
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 1), (1, 2), (1, 3), (2, 2), (3, 2), (4, 4), (8, 8)])
+def test_the_shapes_on_offer_differ_and_fill_the_range(size):
+    system = fim.System(antennas_x=size[0], antennas_z=size[1])
+    offered = {"ramp", "saddle", "dome"} - lacking_shapes(system).keys()
+    heights = [preset(system, name) for name in offered]
+    assert all((height.min(), height.max()) == (0, 1) for height in heights)
+    assert len({tuple(height) for height in heights}) == len(offered)
+    assert ("dome" in offered) == (max(size) > 2)
+
+
+def test_morphing_says_what_an_array_cannot_do():
+    explorer = Morphing("smoke")
+    explorer.array.value = (3, 3)
+    explorer.shape.value = "dome"
+    dome = [0, 0.5, 0, 0.5, 1, 0.5, 0, 0.5, 0]
+    assert [slider.value for slider in explorer.heights[:9]] == dome
+    assert not reasons(explorer)
+
+    explorer.array.value = (2, 2)
+    assert "dome" not in explorer.shape.options and "shape: flat" in explorer.picture.value
+    assert reasons(explorer) == {"Shape": "A dome needs 3 antennas in a row."}
+    explorer.redraw(explorer.optimise)
+    assert "Optimise" not in reasons(explorer)
+    explorer.redraw(explorer.optimise)
+    assert reasons(explorer)["Optimise"] == "It found nothing better."
+
+    explorer.reach.value = 0
+    assert greyed(explorer) == {"Shape", "Optimise", *(f"Height {m}" for m in range(4))}
+    assert reasons(explorer) == dict.fromkeys(greyed(explorer), "Needs a range above 0.")
+    explorer.reach.value = 1
+    assert not greyed(explorer) and "shape: best found" in explorer.picture.value
+    assert "by hand" in lacking_shapes(fim.System(antennas_x=8, antennas_z=8))
+
+
+def test_splitting_greys_what_a_ris_lacks_and_says_why():
+    explorer, splits = Splitting("smoke"), {f"Split {k}" for k in range(4)}
+    lacking = {
+        "reflect": splits | {f"Transmit {k}" for k in range(4)},
+        "split": splits | {"Reflect 0", "Reflect 1", "Transmit 2", "Transmit 3"},
+        "none": {"Power gain", "Optimise"},
+        "star": set(),
+    }
+    for kind, expected in lacking.items():
+        explorer.kind.value = kind
+        assert greyed(explorer) == expected
+        assert all("Idle" not in reasons(explorer)[name] for name in expected)
+
+
+@pytest.mark.parametrize("users_transmit", [0, 2])
+def test_a_phase_is_called_idle_exactly_if_it_changes_nothing(users_transmit, tmp_path):
+    def efficiency():
+        return draw.efficiency(explorer.allocation(draw))
+
+    system = f"{{users_transmit: {users_transmit}, blockage_db: 60}}"
+    (profile := tmp_path / "other.yaml").write_text(f"system: {system}")
+    explorer = Splitting(str(profile))
+    explorer.splits[0].value = 0
+    explorer.splits[1].value = 1
+    said, draw = reasons(explorer), explorer.solved(explorer.system, 0)
+    assert said["Reflect 0"] == "Idle: the element reflects nothing."
+    assert said["Transmit 1"] == "Idle: the element transmits nothing."
+    for phase in explorer.phases:
+        phase.unobserve_all()  # It is scored here, with no redraw.
+        before = efficiency()
+        phase.value = 1
+        assert (efficiency() == pytest.approx(before, rel=1e-12)) == (phase.description in said)
+    explorer.gain.value = 0
+    assert list(reasons(explorer).values()) == ["Idle: the power gain is 0."] * 12
 
 
 def test_optimise_keeps_a_shape_that_beats_the_solver(monkeypatch):
@@ -117,52 +194,22 @@ def test_a_panel_keeps_nothing_of_earlier_redraws():
     assert explorer.picture.value == first
 
 
-def test_runs_has_the_names_settings_and_seeds_of_the_figures(monkeypatch):
-    """Each notebook is run as far as its calls of `Study.train`, which are only recorded."""
-
-    def spelt_out(study, changes):
-        changes = dict(changes)
-        return changes.pop("system", study.system), study.training.replace(**changes), study.seeds
-
-    def train(study, each, **_):
-        calls.append({name: spelt_out(study, changes) for name, changes in each.items()})
-        raise curves.NotStoredError
-
-    calls = []
-    monkeypatch.setattr(fim.Study, "train", train)
-    monkeypatch.setattr(fim.Study, "sweep", MagicMock())
-    paths = [*ROOT.glob("notebooks/paper/figure_[3-6]*"), *ROOT.glob("notebooks/ablations/[135]*")]
-    for path in paths:
-        names = {}
-        monkeypatch.syspath_prepend(path.parent)  # as for a kernel that starts there
-        cells = [c for c in nbformat.read(path, 4).cells if c.cell_type == "code"]
-        for cell in cells:
-            if cell in cells[:2] or re.search(r"(?m)^(\w+ = )?(study|few)\.train\(", cell.source):
-                with suppress(curves.NotStoredError):
-                    exec(cell.source, names)
-    paper, ablation = fim.Study("paper"), fim.Study("paper", ablation=True)
-    for study, figures in [(paper, curves.paper_figures), (ablation, curves.ablation_figures)]:
-        for figure, each in figures(study).items():
-            listed = {name: spelt_out(study, changes) for name, changes in each.items()}
-            same = [call for call in calls if list(call.values()) == list(listed.values())]
-            assert any(list(c) == list(listed) or isinstance(next(iter(c)), tuple) for c in same), (
-                figure
-            )
-
-
 @pytest.fixture
 def study(tmp_path, monkeypatch):
     monkeypatch.setenv("FIM_OUTPUT", str(tmp_path))
     return fim.Study("smoke", ablation=True, workers=1)
 
 
-def test_the_tuning_seeds_stay_out_of_the_weights_curves(study):
-    history = curves.weighting.at_home(study)
-    shown = Runs("smoke").figures["Adaptive weights"]
-    assert list(shown) == ["AIW", "uniform", "tuned"]
-    for name, curve in shown.items():
-        assert curve.seed.values.tolist() == list(study.seeds)
-        xr.testing.assert_equal(curve.reward, history.reward.sel(weights=name, drop=True))
+def test_runs_lists_each_named_dataset_of_runs_with_its_own_curves(study):
+    each = {("a", 1): {"episodes": 4}, ("b", 2): {"agent": "unfolded", "protocol": "fresh"}}
+    history = study.train(each, over=("x", "y"), name="mine")
+    study.run(seeds=[3], name="figure_9")
+    study.sweep({"a": study.system}, {"random": fim.random_allocation}, name="swept")
+    shown = Runs("smoke").figures
+    assert list(shown) == ["figure_9", "mine"] and list(shown["mine"]) == ["a, 1", "b, 2"]
+    short, unfolded = shown["mine"].values()
+    xr.testing.assert_equal(short.reward, history.reward.sel(x="a", y=1, drop=True)[:, :4])
+    assert "reward_weight" in short and "reward_weight" not in unfolded
 
 
 def test_own_runs_are_listed_whole_or_with_the_reason_why_not(study, tmp_path):
@@ -172,16 +219,32 @@ def test_own_runs_are_listed_whole_or_with_the_reason_why_not(study, tmp_path):
     files = [tmp_path / "a/_$x$.nc", tmp_path / "b/_$x$.nc", tmp_path / "channels.nc"]
     for path, saved in zip(files, [run, run, fim.draw_channels(fim.System())], strict=True):
         fim.save(saved, path)
-    study.train({"SAC": {"agent": "sac"}})
-    own = {"SAC": {"agent": "sac"}, "DDPG": {"agent": "ddpg"}}
-    explorer = Runs("smoke", [*files, tmp_path / "absent.nc"], own)
+    study.train({"SAC": {"agent": "sac"}}, name="mine")
+    explorer = Runs("smoke", [study.folders[0] / "mine.nc", *files, tmp_path / "absent.nc"])
     explorer.figure.value = "Your own runs"
     view = explorer.update(None)
     rates = [f"{path}, actor learning rate {rate}" for path in files[:2] for rate in (0.1, 0.01)]
-    assert list(numbers(view)) == [f"{name} (yours)" for name in ["SAC", *rates]]
+    assert list(numbers(view)) == [f"{name} (yours)" for name in ["mine.nc, curve SAC", *rates]]
     assert len(view.panels[0].axes[0].get_legend().get_texts()) == 6  # with "best found"
-    causes = ["DDPG is not stored", "channels.nc holds no training run", "absent.nc"]
+    causes = ["channels.nc holds no training run", "absent.nc"]
     assert all(cause in text for cause, text in zip(causes, view.problems, strict=True))
+
+
+def test_runs_says_why_a_control_is_greyed(study, tmp_path):
+    explorer = Runs("smoke")
+    assert greyed(explorer) == reasons(explorer).keys() == {"Metric", "Weights of", "Curves"}
+    history = study.run(seeds=[0]).history
+    files = [tmp_path / "whole.nc", tmp_path / "bare.nc"]
+    fim.save(history, files[0])
+    fim.save(history.drop_vars("reward_weight"), files[1])
+    explorer = Runs("smoke", files)
+    explorer.figure.value = "Your own runs"
+    assert not greyed(explorer) and not reasons(explorer)
+    explorer.picked.value = ["bare.nc (yours)"]
+    assert greyed(explorer) == {"Weights of"}
+    assert reasons(explorer) == {"Weights of": "No picked curve records its reward's weights."}
+    explorer.picked.value = []
+    assert greyed(explorer) == reasons(explorer).keys() == {"Metric", "Weights of"}
 
 
 def test_no_two_curves_share_a_look():

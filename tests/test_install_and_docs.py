@@ -23,7 +23,7 @@ assert (0 < metrics.energy_efficiency).all() and (metrics.energy_efficiency <= b
 assert history.sizes["seed"] == 3 and table.error.values.tolist() == ["", ""]
 quick = fim.Study("quick", workers=1)
 assert quick.sweep({"a": quick.system}, {"solver": fim.solve}, draws=2).feasible.all()
-assert quick.draws == 50 and quick.store.local.samefile("results/local")
+assert quick.draws == 50 and quick.local.samefile("results/local")
 ours = [module for name, module in sys.modules.items() if name.startswith("fim_lib")]
 print(*(module.__file__ for module in ours), sep="\\n")
 """
@@ -89,3 +89,37 @@ def test_the_citation_names_this_version():
     citation = yaml.safe_load((ROOT / "CITATION.cff").read_bytes())
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     assert (citation["title"], citation["version"]) == (project["name"], project["version"])
+
+
+def test_the_changelogs_recipe_restores_the_policies_of_the_last_layout(tmp_path, monkeypatch):
+    command = ["git", "show", "a401634:results/paper/policies.nc"]
+    if (released := subprocess.run(command, cwd=ROOT, capture_output=True)).returncode:
+        pytest.skip("needs the repository's history")
+    monkeypatch.chdir(tmp_path)
+    Path("policies.nc").write_bytes(released.stdout)
+    exec(examples((ROOT / "CHANGELOG.md").read_text(encoding="utf-8")), names := {})
+    system = fim.System()
+    methods = {"restored": names["run"].policy(3), "solver": fim.solve}
+    table = fim.compare(system, fim.draw_channels(system, 8), methods)
+    assert fim.summarise(table).share_of_optimum["restored"] > 0.93  # Untrained, it has 0.84.
+
+
+def test_a_new_project_makes_its_own_results_figures_and_report(tmp_path):
+    home = tmp_path / "my paper's"
+    run("make", "new", f"DIR={home}", cwd=ROOT)
+    assert subprocess.run(["make", "new", f"DIR={home}"], cwd=ROOT, capture_output=True).returncode
+    profile = (home / "params/paper.yaml").read_text().replace("draws: 16", "draws: 2")
+    profile = (
+        profile.replace("Your name", "A <b>, '#B'")
+        + "notebooks: {study: {actuator_powers_w: [0.1]}}"
+    )
+    (home / "params/paper.yaml").write_text(profile)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    run(
+        "make", "figures", "test", cwd=home, PATH=path, FIM_OUTPUT="", MAKEFLAGS="", PROFILE="paper"
+    )
+    page = (home / "reports/report.html").read_text()
+    assert "<title>The title of your paper" in page and "A &lt;b&gt;" in page and "#B" in page
+    assert "replication" not in page and "results/paper/actuators.nc" in page
+    assert fim.load(home / "results/paper/actuators.nc").feasible.all()
+    assert (home / "reports/figures/actuators.pdf").exists()

@@ -74,10 +74,15 @@ def over_earlier(commit: str = EARLIER) -> pd.DataFrame:
 
     def run(folder: str | Path, name: str) -> Any:
         environment = os.environ | {"PYTHONPATH": str(folder)}
-        return json.loads(subprocess.check_output([sys.executable, __file__, name], env=environment))
+        return json.loads(
+            subprocess.check_output([sys.executable, __file__, name], env=environment)
+        )
 
     archive = subprocess.check_output(["git", "archive", commit, "fim_lib", "params"], cwd=ROOT)
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tarfile.open(fileobj=io.BytesIO(archive)) as files,
+    ):
         files.extractall(folder, filter="data")
         rows = {name: _compared(run(folder, name), run(ROOT, name)) for name in BATCHES}
     return pd.DataFrame(rows).T.rename_axis("work")
@@ -134,7 +139,9 @@ def over_wmmse(efforts: tuple[float, ...] = (0.001, 1)) -> pd.DataFrame:
             morphing_range_wavelengths=0,
             ris="none",
         )
-        direct = np.random.default_rng(0).normal(size=(draws, users, 1, users, 2)) @ [1, 1j] / 2**0.5
+        direct = (
+            np.random.default_rng(0).normal(size=(draws, users, 1, users, 2)) @ [1, 1j] / 2**0.5
+        )
         channels = xr.Dataset({"direct": (("draw", "user", "subcarrier", "antenna"), direct)})
         theirs = _timed(wmmse, system, channels)
         for effort in efforts:
@@ -143,7 +150,9 @@ def over_wmmse(efforts: tuple[float, ...] = (0.001, 1)) -> pd.DataFrame:
     return pd.DataFrame(rows).T.rename_axis("work")
 
 
-def zero_forcing_with_adam(system: fim.System, channels: xr.Dataset, steps: int = 100) -> xr.Dataset:
+def zero_forcing_with_adam(
+    system: fim.System, channels: xr.Dataset, steps: int = 100
+) -> xr.Dataset:
     """Adam on the heights, Φ and the powers from one start, with everyone on zero-forcing beams."""
     tensors = fim.channel_tensors(system, channels)
     draws = channels.sizes["draw"]

@@ -13,7 +13,7 @@ from torch import Tensor
 from fim_lib.model import surface
 from fim_lib.model.metrics import Downlink
 from fim_lib.model.physics import Allocation, Channels
-from fim_lib.model.system import System, Variable
+from fim_lib.model.system import System, Variable, overrides
 from fim_lib.model.tensors import product, squared
 from fim_lib.solvers.closed_form import closed_form_obstacle
 from fim_lib.solvers.general import beams
@@ -33,6 +33,11 @@ def is_built_in(system: System) -> bool:
     return known_scheme and not closed_form_obstacle(system.model_copy(update=simplest))
 
 
+def has_plain_waves(system: System) -> bool:
+    """Whether g and H depend on the heights alone."""
+    return not any(overrides(system, method) for method in ("positions", "direct", "bs_ris"))
+
+
 def silenced(system: System, allocation: Allocation) -> Allocation:
     """`allocation` with every beam at zero."""
     names = ["beam", *(name for name, variable in system.variables().items() if variable.beam)]
@@ -42,7 +47,7 @@ def silenced(system: System, allocation: Allocation) -> Allocation:
 def with_beams(link: Downlink, allocation: Allocation) -> Downlink:
     """The model at an `allocation` that differs from `link`'s only in its users and beams."""
     known = {"direct": link.direct, "bs_ris": link.bs_ris}
-    if type(link.system).rows is System.rows:  # Another model's rows may depend on the beams.
+    if not overrides(link.system, "rows"):  # Another model's rows may depend on the beams.
         known["rows"] = link.rows
     return Downlink(link.system, link.channels, allocation, **known)
 
@@ -57,7 +62,7 @@ class Variables:
     def __init__(self, system: System) -> None:
         self.system = system
         self.built_in = is_built_in(system)
-        self.keeps_budget = type(system).radiated is System.radiated
+        self.keeps_budget = not overrides(system, "radiated")
         # The more antennas or elements share the work, the less each matters, so the further a
         # unit moves it. In a wide range, a unit still moves an antenna by about a wavelength.
         self.units = {
