@@ -1,7 +1,9 @@
 """`solve` under minimum rates and SDMA, and the baselines."""
 
 import itertools
+import runpy
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -233,3 +235,10 @@ def test_a_baseline_depends_on_its_seed_and_the_draw_alone(method):
     assert len(np.unique([chosen.height, method(DEFAULT, channels, seed=1).height])) == 2 * 5 * 4
     with pytest.raises(ValueError, match="seed"):
         method(DEFAULT, channels, seed=-1)
+
+
+def test_many_users_with_no_surface_reach_the_sum_rate_of_wmmse():
+    benchmark = runpy.run_path(str(Path(__file__).parents[1] / "notebooks/benchmark/speed.py"))
+    system = benchmark["many_users"](16)
+    channels = benchmark["rayleigh"](16, draws=8)
+    assert utility(system, channels).mean() > utility(system, channels, benchmark["wmmse"]).mean()

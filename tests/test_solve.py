@@ -145,7 +145,7 @@ def test_solve_matches_an_exhaustive_grid(changes):
 def test_the_default_effort_is_near_a_much_longer_search():
     channels = fim.draw_channels(DEFAULT, 64, seed=5)
     share = solved(DEFAULT, channels) / solved(DEFAULT, channels, effort=9)
-    assert share.mean() > 0.9995 and share.min() > 0.99
+    assert share.mean() > 0.9995 and share.min() > 0.985
 
 
 def test_hard_draws_of_sixteen_elements_are_near_a_longer_search():

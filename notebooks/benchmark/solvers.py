@@ -112,7 +112,7 @@ def quality_and_time(draws: int = 128, alone: int = 5, episodes: int = 8000) -> 
     system, alternating = fim.System(), cvxpy_method()
     channels = fim.draw_channels(system, draws, seed=1)
     methods: dict[str, Method] = {
-        **{f"solve, effort {e}": partial(fim.solve, effort=e) for e in (0.03, 0.1, 0.24, 1, 9)},
+        **{f"solve, effort {e}": partial(fim.solve, effort=e) for e in (0.03, 0.1, 0.25, 1, 9)},
         **{f"CVXPY, best of {n}": partial(alternating, starts=n) for n in (1, 4, 12)},
         **{f"Adam, best of {n}": partial(adam, starts=n) for n in (4, 32)},
         **_policies(system, episodes),

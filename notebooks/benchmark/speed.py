@@ -121,28 +121,36 @@ def wmmse(system: fim.System, channels: xr.Dataset) -> xr.Dataset:
     return allocation.assign(height=flat[:, 0, 0], assigned=flat[..., 0] + 1)
 
 
+def many_users(users: int) -> fim.System:
+    """As many users as antennas, on one subcarrier with no surface, at 10 dB."""
+    return fim.System(
+        users_transmit=0,
+        users_reflect=users,
+        max_users_per_subcarrier=users,
+        antennas_x=users,
+        antennas_z=1,
+        subcarriers=1,
+        subcarrier_bandwidth_hz=1,
+        noise_density_dbm_hz=30,
+        access="sdma",
+        objective="sum_rate",
+        morphing_range_wavelengths=0,
+        ris="none",
+    )
+
+
+def rayleigh(users: int, draws: int) -> xr.Dataset:
+    """Channels for `many_users`."""
+    direct = np.random.default_rng(0).normal(size=(draws, users, 1, users, 2)) @ [1, 1j] / 2**0.5
+    return xr.Dataset({"direct": (("draw", "user", "subcarrier", "antenna"), direct)})
+
+
 def over_wmmse(efforts: tuple[float, ...] = (0.001, 1)) -> pd.DataFrame:
-    """The sum rate of as many users as antennas, on Rayleigh channels at 10 dB."""
+    """The sum rate of 16 and 32 users."""
     rows = {}
     for users, draws in {16: 200, 32: 100}.items():
-        system = fim.System(
-            users_transmit=0,
-            users_reflect=users,
-            max_users_per_subcarrier=users,
-            antennas_x=users,
-            antennas_z=1,
-            subcarriers=1,
-            subcarrier_bandwidth_hz=1,
-            noise_density_dbm_hz=30,
-            access="sdma",
-            objective="sum_rate",
-            morphing_range_wavelengths=0,
-            ris="none",
-        )
-        direct = (
-            np.random.default_rng(0).normal(size=(draws, users, 1, users, 2)) @ [1, 1j] / 2**0.5
-        )
-        channels = xr.Dataset({"direct": (("draw", "user", "subcarrier", "antenna"), direct)})
+        system = many_users(users)
+        channels = rayleigh(users, draws)
         theirs = _timed(wmmse, system, channels)
         for effort in efforts:
             ours = _timed(partial(fim.solve, effort=effort), system, channels)

@@ -224,7 +224,8 @@ def _wmmse(system: System, rows: Tensor, known: Gains, user: Tensor, scale: Tens
 
     Beam u is √scale_u times an MMSE filter, at first the matched one. Only the Gram matrix is used.
     """
-    gram = rows.cfloat() @ rows.cfloat().mH
+    rows = rows.to(torch.cfloat)
+    gram = rows @ rows.mH
     weight = _per_user(system, system.user_weights or 1.0).float()[user]
     utility = known.utility.float()
     slope = weight  # What each link adds to the rate's slope in the log of all the power.

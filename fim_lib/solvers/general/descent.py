@@ -118,10 +118,9 @@ def descend(measure: Measure, state: Descent, count: int) -> Descent:
     @torch.enable_grad()
     def evaluate(x: Tensor) -> Descent:
         x = x.detach().requires_grad_()
-        merit, *multipliers = lagrangian(*measure(x), state)
-        return mapped(
-            Tensor.detach, Descent(x, merit, gradient_of(merit, x), *multipliers, *state[5:])
-        )
+        merit, value_weight, multiplier = lagrangian(*measure(x), state)
+        found = Descent(x, merit, gradient_of(merit, x), value_weight, multiplier, *state[5:])
+        return mapped(Tensor.detach, found)
 
     # With one value and no constraint, the last round's gradient still holds.
     unpriced = state.value_weight.shape[-1] == 1 and not state.multiplier.shape[-1]
@@ -143,6 +142,6 @@ def descend(measure: Measure, state: Descent, count: int) -> Descent:
 
         taken = trial.merit > here.merit
         radius = choose(taken, (2 * radius).clamp(max=1), radius.minimum(longest) / 2.5)
-        here = Descent(*map(partial(choose, taken), trial[:5], here[:5]), *state[5:])
+        here = Descent._make([*map(partial(choose, taken), trial[:5], here[:5]), *state[5:]])
     penalty = (GROWTH * state.penalty).clamp(max=MOST_PENALTY)
     return here._replace(penalty=penalty, radius=radius, steps=steps, changes=changes)

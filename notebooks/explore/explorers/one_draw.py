@@ -37,10 +37,19 @@ def ideal(system: fim.System) -> fim.System:
 class Draw:
     """One draw's `channels`, the solver's allocation `solved`, and the `best` found so far."""
 
+    solved: xr.Dataset
+
     def __init__(self, system: fim.System, index: int) -> None:
         self.system = system
         self.channels = fim.draw_channels(system, index + 1).isel(draw=[index])
-        self.solved = self.best = fim.solve(system, self.channels)
+        # Starting from the narrower designs' answers, this one can never show less than they do.
+        narrower: list[dict] = (
+            [{"morphing_range_wavelengths": 0}] if system.morphing_range_wavelengths else []
+        )
+        narrower += [{"ris": "reflect"}] if system.splits_energy else []
+        answers = [Draw(system.replace(**change), index).solved for change in narrower]
+        start = max(answers, key=self.efficiency, default=None)
+        self.solved = self.best = fim.solve(system, self.channels, start=start)
         self.best_efficiency = self.efficiency(self.best)
 
     def evaluate(self, allocation: xr.Dataset) -> xr.Dataset:
