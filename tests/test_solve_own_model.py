@@ -201,11 +201,13 @@ def test_models_of_other_kinds_are_feasible_and_as_good_as_slsqp(name):
     assert utility(system, channels) > 0.99 * utility(system, channels, peer)
 
 
-def test_a_constraint_that_is_flat_far_from_its_limit_is_met():
+@pytest.mark.parametrize("drift", [0, 0.1])  # With a drift, only stage 5 finds the feasible set.
+def test_the_answer_does_not_depend_on_how_a_constraint_is_scaled(drift):
     class Saturating(Sensing):
         def constraints(self, link):
             excess = super().constraints(link)
-            return excess | {"sensing": 0.3 * excess["sensing"].tanh()}
+            scale = 0.3 + drift * link.allocation.height[..., :1]
+            return excess | {"sensing": scale * excess["sensing"].tanh()}
 
     settings = dict(gain_w=30, access="oma", subcarriers=2)
     channels = fim.draw_channels(Sensing(**settings), 3)

@@ -312,7 +312,7 @@ def _improved(
 
 
 def choose(
-    link: Downlink, bias: Tensor, user: Tensor, sweeps: int, generator: torch.Generator
+    link: Downlink, bias: Tensor | float, user: Tensor, sweeps: int, generator: torch.Generator
 ) -> Estimate:
     """Users and powers for `link`'s rows, times `bias`, searching from `user`."""
     system = link.system

@@ -54,12 +54,12 @@ class Problem:
         self.ranks = torch.full(self.index.shape, -math.inf, dtype=torch.float64)
         self.known: dict[str, Tensor] = {}
 
-        # One arbitrary allocation shows what the model's constraints are like.
-        user = torch.arange(system.users_per_subcarrier).expand(
-            len(self.index), 1, system.subcarriers, -1
-        )
-        x = torch.randn(self.variables.count, generator=seeded(), dtype=torch.float64)
-        link = self.link(user, x.expand(len(self.index), 1, -1))
+        # Two arbitrary allocations show what the model's constraints are like.
+        shape = (len(self.index), 2, system.subcarriers, system.users_per_subcarrier)
+        x = torch.randn(2, self.variables.count, generator=seeded(), dtype=torch.float64)
+        x = x.expand(len(self.index), -1, -1)
+        user = torch.arange(shape[-1]).expand(shape)
+        link = self.link(user[:, :1], x[:, :1])
         self.best = mapped(torch.clone, link.allocation)
         if has_plain_waves(system) and not system.morphing_range_wavelengths:
             self.known = {"direct": link.direct} | (
@@ -77,10 +77,17 @@ class Problem:
         }
         self.priced = [name for name in link.excess if name not in kept]
         self.watched = [] if self.variables.built_in else sorted(kept)
-        # An entry that is 1 in silence is a demand, 1 − delivered/needed, and so is (3b).
-        silent = with_beams(link, silenced(system, self.best)).excess
-        is_demand = [(silent[n] == 1).flatten(0, -2).all(0) | (n == "sic") for n in self.priced]
-        self.is_demand = torch.cat([*is_demand, torch.zeros(len(self.watched), dtype=torch.bool)])
+
+        # A demand fails in silence by a fixed amount, whatever the surfaces. So, nearly, does (3b).
+        both = self.link(user, x) if self.priced else link
+        silent = with_beams(both, silenced(system, both.allocation)).excess
+        demands = []
+        for name in self.priced:
+            entries = silent[name].expand(*shape[:2], -1)
+            fixed = (entries[:, :1] == entries[:, 1:]) & (entries[:, :1] < math.inf)
+            demand = entries[:, :1].where(fixed, 0).clamp(min=0)
+            demands.append(torch.ones_like(demand) if name == "sic" else demand)
+        self.demand = torch.cat([*demands, x.new_zeros(len(x), 1, len(self.watched))], dim=-1)
 
     def _worth(self, link: Downlink) -> Tensor:
         """(D, 1, U, 1, 1): 1, or nearly 0 for a receiver, such as an eavesdropper, who is no use.
@@ -112,8 +119,15 @@ class Problem:
         some.index = self.index[draws]
         some.channels = self.channels.map(lambda values: values[draws].contiguous())
         some.worth = self.worth[draws]
+        some.demand = self.demand[draws]
         some.known = {name: values[draws] for name, values in self.known.items()}
         return some
+
+    def guided_by(self, **changes: object) -> Self:
+        """A view with other settings, under which the screen proposes other starts."""
+        other = copy(self)
+        other.system = self.system.model_copy(update=changes)
+        return other
 
     @property
     def rank(self) -> Tensor:
@@ -132,8 +146,9 @@ class Problem:
             worst = link.excess[name].detach().amax(-1, keepdim=True).expand(*batch, 1)
             entries.append(worst.where(worst > ROUNDING, -1))
         excess = torch.cat(entries, dim=-1)
-        unmet = torch.where(self.is_demand, excess.clamp(max=1), 0)
-        return values, (1 + 1e-12 - unmet).log() - (excess - unmet).asinh()
+        # For a demand, the slack is log(delivered / needed).
+        unmet = torch.where(self.demand > 0, excess.minimum(self.demand), 0)
+        return values, (1 + 1e-12 - unmet / (self.demand + TINY)).log() - (excess - unmet).asinh()
 
     def assess(self, link: Downlink, user: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`judge`, with margins for an estimate's error, and the decoding order of `user`'s slots."""

@@ -27,13 +27,14 @@ STEPS = 4
 FREE_STEPS = 10
 ROUNDS = 20
 
+SERVED = 2.0  # The rate in bit/s/Hz at which some of another model's starts serve everyone.
 SMALL_ARRAY = 32  # With more slots times antennas than this, the local optima are nearly equal.
 WORTH_AN_EXCHANGE = 1e-3  # A gain in log utility after which a draw gets another exchange.
 SETTLED = 1e-4  # A change in log utility that is not worth another round.
 LOST = 1e-2  # How far the best feasible log utility may end below the merit.
 TIGHTENING = 1.5  # The penalty's further factor in each of the last rounds.
 PENALTY = 2.0  # On violations, at first. A low one lets a start cross to a better region.
-STRICT_PENALTY = 50.0  # The same, in a search that must stay near the feasible set.
+STRICT_PENALTY = 500.0  # The same, in a search that must stay near the feasible set.
 
 
 class Plan(NamedTuple):
@@ -78,8 +79,15 @@ def copies(system: System, effort: float) -> int:
     return plan.screened + plan.racers * max(options, scenarios)
 
 
+def serving_all(problem: Problem) -> Problem:
+    """A view in which the screen owes every useful receiver a rate, which the model may need."""
+    useful = (problem.worth == 1).flatten(1).any(0)
+    owed = torch.tensor(problem.system.min_rate).maximum(SERVED * useful)
+    return problem.guided_by(min_rate=tuple(owed.tolist()))
+
+
 def first_starts(problem: Problem, plan: Plan, generator: torch.Generator) -> Allocation:
-    """Stage 1: the best of the screen and, for another model, as many that nothing has ranked."""
+    """Stage 1: the best of the screen and, for another model, more that nothing has ranked."""
     system = problem.system
     draws = len(problem.index)
     at = starts.random_starts(system, draws, plan.screened, generator)
@@ -88,17 +96,20 @@ def first_starts(problem: Problem, plan: Plan, generator: torch.Generator) -> Al
     best = starts.screen(problem, at, plan.racers, holds, generator)
     if system.multiple_access.decodes and system.objective in assignment.AT_TARGET:
         # The estimate overrates superposition at such rates, so some starts share no subcarrier.
-        unshared = Problem(
-            system.model_copy(update={"access": "oma"}), problem.channels, problem.record
-        )
+        unshared = problem.guided_by(access="oma")
         best = joined([best, starts.screen(unshared, at, plan.rivals, holds, generator)])
     if problem.variables.built_in:
         return best
+
+    # The estimate knows only the built-in objective, so it may not rank all of this model's starts.
+    generous = serving_all(problem)
     at = starts.random_starts(system, draws, plan.racers, generator)
-    others = starts.screen(problem, at, plan.racers, torch.arange(plan.racers) % 3 > 0, generator)
-    both = starts.with_own_beams(problem.at(joined([best, others])), generator)
-    even = mapped(lambda part: part[:, ::2], both)
-    odd = mapped(lambda part: part[:, 1::2], both)
+    steered = starts.screen(generous, at, plan.racers, torch.arange(plan.racers) % 3 > 0, generator)
+    at = starts.random_starts(system, draws, 2 * plan.rivals, generator)
+    every = joined([best, steered, starts.with_random_users(generous.at(at), generator)])
+    every = starts.with_own_beams(problem.at(every), generator)
+    even = mapped(lambda part: part[:, ::2], every)
+    odd = mapped(lambda part: part[:, 1::2], every)
     return joined([even, starts.reassigned(problem, odd, generator)])
 
 
@@ -135,9 +146,12 @@ def rivals(
     at = repeated(silenced(system, winner), 3 * count)
     scattering = moves.random_scattering(system, 3 * count, generator)
     at = at._replace(scattering=scattering.expand_as(at.scattering))
-    redrawn = starts.screen(problem, at, count, torch.tensor([True] * 3 * count), generator)
+    holds = torch.ones(3 * count, dtype=torch.bool)
+    redrawn = starts.screen(problem, at, count, holds, generator)
     if not problem.variables.built_in:
-        copied = repeated(winner, count)._asdict()
+        generous = starts.screen(serving_all(problem), at, count, holds, generator)
+        redrawn = joined([redrawn, generous])
+        copied = repeated(winner, 2 * count)._asdict()
         redrawn = redrawn._replace(**{name: copied[name] for name in problem.variables.own_beams})
         redrawn = starts.reassigned(problem, joined([winner, redrawn]), generator)
     if not problem.variables.bounded:

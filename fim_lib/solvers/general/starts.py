@@ -148,6 +148,15 @@ def screen(
     return served(link, found)
 
 
+def with_random_users(link: Downlink, generator: torch.Generator) -> Allocation:
+    """`link`'s silent starts, with a random user in every slot."""
+    system = link.system
+    draws, count = link.allocation.height.shape[:2]
+    order = torch.rand(count, system.subcarriers, system.users, generator=generator).argsort()
+    user = order[..., : system.users_per_subcarrier].expand(draws, -1, -1, -1)
+    return served(link, assignment.choose(link, 1.0, user, 0, generator))
+
+
 def with_own_beams(link: Downlink, generator: torch.Generator) -> Allocation:
     """Give a system's own beams random powers, and point them at the users or away from them."""
     system, at = link.system, link.allocation
