@@ -62,10 +62,8 @@ class Problem:
         link = self.link(user[:, :1], x[:, :1])
         self.best = mapped(torch.clone, link.allocation)
         if has_plain_waves(system) and not system.morphing_range_wavelengths:
-            self.known = {"direct": link.direct} | (
-                {"bs_ris": link.bs_ris} if system.has_ris else {}
-            )
-
+            names = ["direct", "bs_ris"] if system.has_ris else ["direct"]
+            self.known = {name: getattr(link, name) for name in names}
         self.worth = self._worth(link)
 
         # The variables keep most built-in constraints, unless the model has changed them.
@@ -101,15 +99,9 @@ class Problem:
         rows = beams.whitened(silent).transpose(2, 3)
         power = torch.full(rows.shape[:-1], system.total_budget_w / system.subcarriers).double()
         beam = (beams.unit(beams.mmse(rows, power)) * power.sqrt()[..., None]).transpose(2, 3)
-        alone = (
-            torch.eye(system.users)
-            .double()[..., None]
-            .expand(len(beam), -1, -1, system.subcarriers)
-        )
-        each = repeated(silent.allocation._replace(beam=beam), system.users)._replace(
-            assigned=alone
-        )
-        utility = self.at(each).utilities.amin(-1)
+        each = repeated(silent.allocation._replace(beam=beam), system.users)
+        alone = torch.eye(system.users).double()[..., None].expand_as(each.assigned)
+        utility = self.at(each._replace(assigned=alone)).utilities.amin(-1)
         useless = utility < 1e-9 * utility.amax(1, keepdim=True)
         return torch.where(useless, 1e-3, 1.0)[:, None, :, None, None]
 

@@ -19,7 +19,8 @@ from fim_lib.solvers.general.problem import INFEASIBLE, SCENARIOS, Problem, Reco
 from fim_lib.solvers.general.variables import is_built_in, silenced
 from fim_lib.solvers.selection import joined, leaders, pick, picked, repeated, seeded
 
-# The work at an effort of 1. Another model's beams are free, so they take more steps.
+# The work at an effort of 1. Another model's beams are free, so they take more steps,
+# and STEPS more if it has variables of its own.
 SCREENED = 32
 RACERS = 12
 RIVALS = 4
@@ -60,7 +61,7 @@ def plan_for(system: System, effort: float) -> Plan:
     """The plan is √effort times as wide and as long. A hopeless problem gets a short one."""
     length = math.sqrt(effort if enough_slots(system) else min(effort, 0.1))
     width = length * min(1, SMALL_ARRAY / (system.users_per_subcarrier * system.antennas))
-    steps = STEPS if is_built_in(system) else FREE_STEPS
+    steps = STEPS if is_built_in(system) else FREE_STEPS + STEPS * bool(system.variables())
     return Plan(
         screened=math.ceil(SCREENED * width),
         racers=math.ceil(RACERS * width),
