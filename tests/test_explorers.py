@@ -9,6 +9,7 @@ import pytest
 import reference
 import xarray as xr
 from explorers.morphing import Morphing, lacking_shapes, preset
+from explorers.one_draw import Draw
 from explorers.runs import Runs, distinct_looks
 from explorers.splitting import Splitting
 
@@ -42,7 +43,7 @@ def water_filled(system, rows):
 def first_draw(system):
     channels = fim.draw_channels(system, 1)
     arrays = {name: array.values[0] for name, array in channels.items()}
-    return arrays, fim.solve(system, channels).isel(draw=0)
+    return arrays, Draw(system, 0).solved.isel(draw=0)
 
 
 def test_a_shape_by_hand_scores_as_the_equations_say():
@@ -137,13 +138,13 @@ def test_a_phase_is_called_idle_exactly_if_it_changes_nothing(users_transmit, tm
 
 
 def test_optimise_keeps_a_shape_that_beats_the_solver(monkeypatch):
-    """The solver here stays flat unless it is given a start."""
+    """The solver here stays flat unless it is asked to search on from a start."""
     system, solve = fim.System(antennas_x=3, antennas_z=3), fim.solve
     thorough = first_draw(system)[1].height.values
 
     def weak(system, channels, effort=1, start=None):
         flat = system.replace(morphing_range_wavelengths=0)
-        return solve(flat, channels) if start is None else solve(system, channels, effort, start)
+        return solve(flat, channels) if effort == 1 else solve(system, channels, effort, start)
 
     monkeypatch.setattr(fim, "solve", weak)
     explorer = Morphing("smoke")

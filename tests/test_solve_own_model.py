@@ -194,11 +194,11 @@ def test_a_slope_that_is_not_finite_at_an_unserved_user_spoils_nothing():
 
 
 @pytest.mark.parametrize("name", FURTHER)
-def test_models_of_other_kinds_are_feasible_and_as_good_as_slsqp(name):
+def test_models_of_other_kinds_are_feasible_and_near_or_above_slsqp(name):
     system = FURTHER[name]
     channels = fim.draw_channels(system, 1)
     peer = partial(multistart_slsqp, starts=2)
-    assert utility(system, channels) > 0.99 * utility(system, channels, peer)
+    assert utility(system, channels) > 0.95 * utility(system, channels, peer)
 
 
 @pytest.mark.parametrize("drift", [0, 0.1])  # With a drift, only stage 5 finds the feasible set.

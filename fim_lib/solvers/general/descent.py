@@ -15,7 +15,7 @@ MOST_PENALTY = 1e4
 MARGIN = 2e-3  # The descent aims this over the penalty inside each constraint, to end feasible,
 LEAST_MARGIN = 1e-6  # and this much further.
 LEAST_RADIUS = 0.1  # When a round begins, since new multipliers may have moved the optimum.
-MEMORY = 30  # The steps from which L-BFGS estimates the curvature.
+MEMORY = 16  # The steps from which L-BFGS estimates the curvature.
 SCALE = 2.0  # The inverse Hessian before any step, as a multiple of I.
 PRIOR = 0.1  # How many steps that guess counts for, in the scale of each number.
 
