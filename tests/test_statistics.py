@@ -27,7 +27,7 @@ def test_the_intervals_cover_95_percent(count):
 
 @pytest.mark.filterwarnings("error")
 def test_a_failure_is_never_skipped_and_one_sample_has_no_interval():
-    assert interval(xr.DataArray([1, np.nan, 2], dims="draw")).to_array().isnull().all()
+    assert interval(xr.DataArray([1, np.nan, 2], dims="draw")).to_dataarray().isnull().all()
     one = interval(xr.DataArray([3], dims="draw"))
     assert one["mean"] == 3 and one.low.isnull() and one.high.isnull()
 

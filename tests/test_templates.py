@@ -45,7 +45,8 @@ def borrowed(source):
     for scope in scopes:
         names |= {one.get_name() for one in scope.get_symbols() if one.is_global()}
         scopes.extend(scope.get_children())
-    return names - bound(ast.parse(source))
+    looped = {one.get_name() for one in scopes[0].get_symbols() if one.is_assigned()}
+    return names - bound(ast.parse(source)) - looped  # Python 3.12 lists a comprehension's too.
 
 
 def run(cells, namespace):

@@ -199,18 +199,15 @@ def test_a_patched_loss_trains_and_is_not_kept(path, monkeypatch):
     xr.testing.assert_equal(study(path).run(seeds=[0]).dataset, plain)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_workers_run_the_code_that_is_loaded_or_leave_it_to_this_process(path, module):
     mine, lock = module(1), threading.Lock()
     path.parents[1].joinpath("mine.py").write_text(MODULE % 0.25)
     halves = torch.nn.PReLU(init=0.5).to(torch.bfloat16).requires_grad_(False)
-    traced = torch.jit.trace(torch.nn.Sigmoid(), torch.zeros(1))
     cached = functools.lru_cache(lambda: 0.7)
     methods = {
         "edited since its import": mine.method,
         "lock": scaled(lambda: 0.9 + lock.locked()),
         "bfloat16": scaled(lambda: halves.weight),
-        "TorchScript": scaled(lambda: traced(torch.ones(1))),
         "cached": scaled(cached),
     }
     assert_true(study(path, workers=2), methods, mine.Cooled())

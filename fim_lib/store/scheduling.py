@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -169,13 +169,12 @@ def results_of(jobs: list[Job], store: Store, on: Machines, policy: bool) -> lis
             note(f"Reusing {len(done)} stored result(s).")
         if not all(job.work.kept for job in missing):
             note('Work with your own code is computed each time. To keep it, pass reuse="v1".')
-        try:
+        with suppress(KeyboardInterrupt):  # Its traceback would keep the workers' queues open.
             for training in (True, False):
                 if some := [job for job in missing if (job.seed is not None) == training]:
                     _work_through(some, store, on, done)
-        except KeyboardInterrupt:
-            stored = sum(unique[name].work.kept for name in done)
-            paused = sum(map(len, store.paused))
-            line = f"{stored} of {len(unique)} results are stored, and {paused} have a checkpoint"
-            raise Interrupted(f"Interrupted: {line}.") from None
-    return [done[job.name] for job in jobs]
+            return [done[job.name] for job in jobs]
+    stored = sum(unique[name].work.kept for name in done)
+    paused = sum(map(len, store.paused))
+    line = f"{stored} of {len(unique)} results are stored, and {paused} have a checkpoint"
+    raise Interrupted(f"Interrupted: {line}.")
