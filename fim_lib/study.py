@@ -28,6 +28,7 @@ from fim_lib.store.store import PUBLISHED, StaleResultError, Store, edits, resul
 
 # These decide the draws of a run's last score, and so do the episodes if the channel drifts.
 SCORING = {"protocol", "score_draws", "change", "changes", "correlation", "channels"}
+NOT_SETTINGS = {"title", "authors", "cost", "notebooks"}  # of a profile
 OPTIMA = ["optimum", "optimum_sum_rate", "optimum_total_power"]
 # The bits that a named dataset keeps of a curve (to 0.025%) and of a sweep (to seven digits).
 CURVE_BITS, SWEEP_BITS = 12, 24
@@ -50,9 +51,8 @@ def _rounded(result: xr.Dataset, dim: str, bits: int) -> xr.Dataset:
     for name, values in result.data_vars.variables.items():
         if dim in values.dims and values.dtype.kind == "f":
             fraction, exponent = np.frexp(values.values)
-            short[name] = values.copy(
-                data=np.ldexp(np.ldexp(fraction, bits).round(), exponent - bits)
-            )
+            whole = np.ldexp(fraction, bits).round()
+            short[name] = values.copy(data=np.ldexp(whole, exponent - bits))
     return result.assign(short)
 
 
@@ -115,9 +115,7 @@ class Study:
         self.folders = [folder / "results" / self.name for folder in (self.output, self.root)]
         self.local = self.output / "results" / "local"
         self.reports = self.output / "reports" / "local" / self.name
-        quoted = {
-            k: v for k, v in self.profile if k not in ("title", "authors", "cost", "notebooks")
-        }
+        quoted = {name: value for name, value in self.profile if name not in NOT_SETTINGS}
         self.digest = code.digest(described(quoted))  # The text beside a figure relies on it.
         if workers is None:
             workers = int(os.environ.get("FIM_WORKERS") or joblib.cpu_count())

@@ -21,6 +21,7 @@ from fim_lib.model.settings import refuse_unknown
 from fim_lib.store.code import digest, syntax
 from fim_lib.store.progress import on_interrupt
 
+WIDGET = "application/vnd.jupyter.widget-view+json"
 INTERRUPTED = "Interrupted while no result was being computed."
 
 
@@ -69,10 +70,8 @@ class Notebook(NotebookClient):
         """Execute it from its own folder."""
         if not self.stopped:
             print(f"{self.name} ...", flush=True)
-            start, own = (
-                time.monotonic(),
-                {"FIM_NOTEBOOK": self.name, "FIM_NOTEBOOK_CODE": self.code},
-            )
+            start = time.monotonic()
+            own = {"FIM_NOTEBOOK": self.name, "FIM_NOTEBOOK_CODE": self.code}
             self.execute(cwd=self.path.parent, env=env | own)
             print(f"{self.name} took {time.monotonic() - start:.0f} s", flush=True)
 
@@ -101,9 +100,7 @@ class Notebook(NotebookClient):
             cell.execution_count, cell.outputs = count, []
             for output in result.outputs:
                 output |= {"execution_count": count} if "execution_count" in output else {}
-                widget = output.get("data", {}).pop(
-                    "application/vnd.jupyter.widget-view+json", None
-                )
+                widget = output.get("data", {}).pop(WIDGET, None)
                 if not widget or "image/png" in output.data:  # A progress bar would stay frozen.
                     cell.outputs.append(output)
         with atomic(self.path) as scratch:
