@@ -36,7 +36,7 @@ BATCHES = {
     "the default system": (fim.System(), 500),
     "SDMA": (fim.System(access="sdma"), 100),
     "min_rate=1": (fim.System(min_rate=1), 100),
-    "a subclass": (Subclass(), 48),
+    "a subclass": (Subclass(), 100),
 }
 LARGE = fim.System(
     antennas_x=8,
