@@ -50,12 +50,14 @@ LARGE = fim.System(
 
 
 def _timed(method: Callable[..., xr.Dataset], system: fim.System, channels: xr.Dataset) -> list:
-    """A method's mean feasible objective and its milliseconds a draw, after a call to warm up."""
+    """A method's mean feasible objective and its milliseconds a draw, in the faster of two calls."""
     torch.set_num_threads(1)
-    method(system, channels.isel(draw=[0]))
-    start = time.process_time()
-    allocation = method(system, channels)
-    milliseconds = 1e3 * (time.process_time() - start) / channels.sizes["draw"]
+    seconds = []
+    for _ in range(2):
+        start = time.process_time()
+        allocation = method(system, channels)
+        seconds.append(time.process_time() - start)
+    milliseconds = 1e3 * min(seconds) / channels.sizes["draw"]
     metrics = fim.evaluate(system, channels, allocation)
     return [float((metrics.objective * metrics.feasible).mean()), milliseconds]
 
