@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fim_lib.model.metrics import Downlink
-from fim_lib.model.system import System
+from fim_lib.model.system import System, overrides
 from fim_lib.model.tensors import product, squared
 
 TINY = 1e-150
@@ -30,7 +30,7 @@ def unit(vectors: Tensor) -> Tensor:
 
 def whitened(link: Downlink) -> Tensor:
     """The model's rows over each receiver's own noise amplitude, (D, S, U, N, M)."""
-    if type(link.system).noise is System.noise:
+    if not overrides(link.system, "noise"):
         return link.rows
     return link.rows * link.noise.rsqrt()[..., None]
 

@@ -17,7 +17,7 @@ from fim_lib.model.system import System
 from fim_lib.model.tensors import mapped, squared
 from fim_lib.solvers.general import beams
 from fim_lib.solvers.general.beams import TINY
-from fim_lib.solvers.general.variables import Variables, silenced, with_beams
+from fim_lib.solvers.general.variables import Variables, has_plain_waves, silenced, with_beams
 from fim_lib.solvers.selection import repeated, seeded
 
 Record = Callable[[Tensor], None]  # Is told the best feasible utility so far, (D,).
@@ -61,7 +61,7 @@ class Problem:
         x = torch.randn(self.variables.count, generator=seeded(), dtype=torch.float64)
         link = self.link(user, x.expand(len(self.index), 1, -1))
         self.best = mapped(torch.clone, link.allocation)
-        if type(system) is System and not system.morphing_range_wavelengths:
+        if has_plain_waves(system) and not system.morphing_range_wavelengths:
             self.known = {"direct": link.direct} | (
                 {"bs_ris": link.bs_ris} if system.has_ris else {}
             )

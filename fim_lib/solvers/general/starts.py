@@ -18,7 +18,7 @@ from fim_lib.solvers.general import assignment, beams, descent
 from fim_lib.solvers.general.assignment import Estimate
 from fim_lib.solvers.general.beams import TINY, nulls, unit
 from fim_lib.solvers.general.problem import Problem
-from fim_lib.solvers.general.variables import silenced, with_beams
+from fim_lib.solvers.general.variables import has_plain_waves, silenced, with_beams
 from fim_lib.solvers.selection import distinct_leaders, joined, leaders, pick, picked
 
 ITERATIONS = 4  # Of the screen.
@@ -74,10 +74,11 @@ def _steered(link: Downlink, user: Tensor, power: Tensor, holds: Tensor) -> Allo
         return at
     heights = moves.height_grid(system, moves.grid_size(system))
     weight = moves.laid_out(system, beams.by_user(system, weight, user))
+    distinct = 1 if has_plain_waves(system) else None  # Of the starts' g and H at one height.
     gains = []
     for height in heights:
         level = at._replace(height=height.expand_as(at.height))
-        shared = Downlink(system, channels, mapped(lambda part: part[:, :1], level))
+        shared = Downlink(system, channels, mapped(lambda part: part[:, :distinct], level))
         gains.append((weight * squared(rows_at(level, shared))).sum((2, 3)))
     peak = moves.paying_peak(system, heights, torch.stack(gains, dim=-2))
     return at._replace(height=torch.where(holds[..., None], at.height, peak))
