@@ -11,7 +11,7 @@ from fim_lib.model.channels import keyed_uniform, keys_of, whole_number
 from fim_lib.model.fading import gaussian
 from fim_lib.model.metrics import Downlink
 from fim_lib.model.parameters import Parameters
-from fim_lib.model.physics import Allocation, Channels, channel_rows
+from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
 from fim_lib.model.tensors import squared
 from fim_lib.solvers.closed_form import closed_form, moves
@@ -42,6 +42,13 @@ def _surfaces(system: System, uniform: Uniform) -> tuple[Tensor, Tensor]:
     return height, moves.align(system, blocks)
 
 
+def _silent(system: System, channels: Channels, uniform: Uniform) -> Downlink:
+    """The system's own model at random surfaces, with nobody served."""
+    height, scattering = _surfaces(system, uniform)
+    beam = height.new_zeros(len(height), 1, system.users, system.subcarriers, system.antennas)
+    return Downlink(system, channels, Allocation(height, 0j * beam, beam[..., 0], scattering))
+
+
 def random_allocation(system: System, channels: xr.Dataset, seed: int = 0) -> xr.Dataset:
     """Random surfaces, and on each subcarrier one random user, beam and share of the budget.
 
@@ -70,9 +77,9 @@ def _nulling(system: System, channels: xr.Dataset, seed: int, shares: bool) -> x
     keys = keys_of(channels)
 
     def rule(tensors: Channels) -> Allocation:
-        height, scattering = _surfaces(system, _random_source(seed, keys, tensors))
-        nobody = height.new_zeros(len(height), 1, system.users, system.subcarriers)
-        link = Downlink(plain, tensors, Allocation(height, nobody[..., None], nobody, scattering))
+        silent = _silent(system, tensors, _random_source(seed, keys, tensors))
+        height, _, _, scattering = at = Allocation(*silent.allocation[:4])
+        link = Downlink(plain, tensors, at, rows=silent.rows)
         found = assignment.best_for(link)
         user = torch.where(found.power > 0, found.user, system.users)
         direction = beams.unit(torch.linalg.pinv(beams.by_slot(link.rows, user)).mT)
@@ -95,9 +102,8 @@ def random_surfaces(system: System, channels: xr.Dataset, seed: int = 0) -> xr.D
     keys = keys_of(channels)
 
     def rule(tensors: Channels) -> Allocation:
-        height, scattering = _surfaces(system, _random_source(seed, keys, tensors))
-        rows = channel_rows(system, tensors, height, scattering)
-        return closed_form(system, rows, height, scattering)
+        link = _silent(system, tensors, _random_source(seed, keys, tensors))
+        return closed_form(system, link.rows, link.allocation.height, link.allocation.scattering)
 
     return decide(system, channels, rule)
 

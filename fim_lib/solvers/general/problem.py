@@ -15,6 +15,7 @@ from fim_lib.model.metrics import Downlink
 from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
 from fim_lib.model.tensors import mapped, squared
+from fim_lib.solvers.fixed import FIXED, held, open_links
 from fim_lib.solvers.general import beams
 from fim_lib.solvers.general.beams import TINY
 from fim_lib.solvers.general.variables import Variables, has_plain_waves, silenced, with_beams
@@ -49,7 +50,7 @@ class Problem:
         self.system = system
         self.channels = channels
         self.record = record
-        self.variables = Variables(system)
+        self.variables = Variables(system, fixed_beams=FIXED + "beam" in channels.data)
         self.index = torch.arange(len(channels.ris_user))
         self.ranks = torch.full(self.index.shape, -math.inf, dtype=torch.float64)
         self.known: dict[str, Tensor] = {}
@@ -66,7 +67,7 @@ class Problem:
                 {"bs_ris": link.bs_ris} if system.has_ris else {}
             )
 
-        self.worth = self._worth(link)
+        self.worth = self._worth(link) * open_links(channels)
 
         # The variables keep most built-in constraints, unless the model has changed them.
         unkept = {"sic", "min_rate"} | (set() if self.variables.keeps_budget else {"power"})
@@ -173,7 +174,7 @@ class Problem:
     def at(self, allocation: Allocation) -> Downlink:
         """The model at these starts."""
         known = self._known(allocation.height.shape[1])
-        return Downlink(self.system, self.channels, allocation, **known)
+        return Downlink(self.system, self.channels, held(self.channels, allocation), **known)
 
     def link(self, user: Tensor, x: Tensor) -> Downlink:
         """The model at the numbers x (D, S, X)."""

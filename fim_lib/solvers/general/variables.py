@@ -16,6 +16,7 @@ from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System, Variable, overrides
 from fim_lib.model.tensors import product, squared
 from fim_lib.solvers.closed_form import closed_form_obstacle
+from fim_lib.solvers.fixed import held
 from fim_lib.solvers.general import beams
 from fim_lib.solvers.general.beams import TINY, unit
 
@@ -49,7 +50,7 @@ def with_beams(link: Downlink, allocation: Allocation) -> Downlink:
     known = {"direct": link.direct, "bs_ris": link.bs_ris}
     if not overrides(link.system, "rows"):  # Another model's rows may depend on the beams.
         known["rows"] = link.rows
-    return Downlink(link.system, link.channels, allocation, **known)
+    return Downlink(link.system, link.channels, held(link.channels, allocation), **known)
 
 
 def _complex(pairs: Tensor) -> Tensor:
@@ -59,10 +60,10 @@ def _complex(pairs: Tensor) -> Tensor:
 class Variables:
     """The free numbers of one system: `decode` reads them, and `encode` finds them."""
 
-    def __init__(self, system: System) -> None:
+    def __init__(self, system: System, fixed_beams: bool = False) -> None:
         self.system = system
-        self.built_in = is_built_in(system)
-        self.keeps_budget = not overrides(system, "radiated")
+        self.built_in = is_built_in(system) and not fixed_beams
+        self.keeps_budget = not overrides(system, "radiated") and not fixed_beams
         # The more antennas or elements share the work, the less each matters, so the further a
         # unit moves it. In a wide range, a unit still moves an antenna by about a wavelength.
         self.units = {
@@ -159,7 +160,7 @@ class Variables:
             fields[name] = variable.low + width * self.fraction(name, x[name])
         if system.has_ris:
             fields["scattering"] = self._scattering(x["scattering"])
-        silent = Downlink(system, channels, system.allocation(**fields), **known)
+        silent = Downlink(system, channels, held(channels, system.allocation(**fields)), **known)
         rows = beams.by_slot(beams.whitened(silent), user)
 
         power = x["beam power"].exp() * (user < system.users)
