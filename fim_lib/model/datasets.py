@@ -182,6 +182,8 @@ def completed(system: System, channels: xr.Dataset, given: xr.Dataset) -> xr.Dat
     """`given` as a whole allocation: what it lacks is flat, silent or at its lowest value."""
     given = pairing.aligned(given, given, "the allocation")
     lacking = [name for name in _needed(system, given) if name not in given]
+    for name in schema(system).keys() & given:
+        _read(system, given, name, "allocation")  # Else xarray would report a wrong size first.
     draws = len(draw_labels(given or channels))
     links = draws, system.users, system.subcarriers
     blocks = draws, 2, system.ris_elements, 1, 1
