@@ -19,7 +19,7 @@ notebooks:
   4_access: {rates: [0], loads: [10]}
   6_morphing:
     {geometries: 2, fades: 3, slot_count: 2, steps: [0, 0.2], correlations: [0, 0.9], draws: 2,
-     path_counts: [2], effort: 0.01, most_problems: 1}
+     path_counts: [2], effort: 0.01, most_problems: 2}
   5_unseen_channels: {most_sizes: 1}
   unfolded: {most_cases: 2}
   1_rate_splitting: {angles_deg: [20]}

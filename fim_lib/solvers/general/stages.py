@@ -82,7 +82,7 @@ def copies(system: System, effort: float) -> int:
 
 def serving_all(problem: Problem) -> Problem:
     """A view in which the screen owes every useful receiver a rate, which the model may need."""
-    useful = (problem.worth == 1).flatten(1).any(0)
+    useful = (problem.worth == 1).any(3).flatten(1).any(0)
     owed = torch.tensor(problem.system.min_rate).maximum(SERVED * useful)
     return problem.guided_by(min_rate=tuple(owed.tolist()))
 
