@@ -15,6 +15,7 @@ from fim_lib.model.metrics import Downlink
 from fim_lib.model.physics import Allocation, Channels
 from fim_lib.model.system import System
 from fim_lib.model.tensors import mapped, squared
+from fim_lib.solvers.fixed import FIXED, held, open_links
 from fim_lib.solvers.general import beams
 from fim_lib.solvers.general.beams import TINY
 from fim_lib.solvers.general.variables import Variables, has_plain_waves, silenced, with_beams
@@ -49,7 +50,7 @@ class Problem:
         self.system = system
         self.channels = channels
         self.record = record
-        self.variables = Variables(system)
+        self.variables = Variables(system, fixed_beams=FIXED + "beam" in channels.data)
         self.index = torch.arange(len(channels.ris_user))
         self.ranks = torch.full(self.index.shape, -math.inf, dtype=torch.float64)
         self.known: dict[str, Tensor] = {}
@@ -64,7 +65,7 @@ class Problem:
         if has_plain_waves(system) and not system.morphing_range_wavelengths:
             names = ["direct", "bs_ris"] if system.has_ris else ["direct"]
             self.known = {name: getattr(link, name) for name in names}
-        self.worth = self._worth(link)
+        self.worth = self._worth(link) * open_links(channels)
 
         # The variables keep most built-in constraints, unless the model has changed them.
         unkept = {"sic", "min_rate"} | (set() if self.variables.keeps_budget else {"power"})
@@ -180,7 +181,7 @@ class Problem:
     def at(self, allocation: Allocation) -> Downlink:
         """The model at these starts."""
         known = self._known(allocation.height.shape[1])
-        return Downlink(self.system, self.channels, allocation, **known)
+        return Downlink(self.system, self.channels, held(self.channels, allocation), **known)
 
     def link(self, user: Tensor, x: Tensor) -> Downlink:
         """The model at the numbers x (D, S, X)."""
