@@ -35,9 +35,7 @@ def free_memory(root: Path = Path("/")) -> float:
 def require_memory(size_bytes: float, what: str, free_bytes: float | None = None) -> None:
     """Raise MemoryError, before any work, if `what` needs more memory than is free."""
     if free_bytes is None:
-        if size_bytes < 1e8:
-            return
-        free_bytes = free_memory()
+        free_bytes = free_memory() if size_bytes >= 1e8 else size_bytes  # Asking takes a while.
     if size_bytes > free_bytes:
         raise MemoryError(
             f"{what} would need {size_bytes / 1e9:,.1f} GB of memory, "
