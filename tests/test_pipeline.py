@@ -259,3 +259,9 @@ def test_the_readmes_headline_is_the_summarys():
     verdicts = table.splitlines()[2:]
     assert f"paper's {len(verdicts)} claims" in written
     assert all(row in written for row in verdicts)
+
+
+def test_the_readmes_answer_on_morphing_is_the_studys():
+    study = nbformat.read(NOTEBOOKS / "studies/6_morphing.ipynb", 4)
+    answer = study.cells[-1].outputs[-1].data["text/markdown"]
+    assert answer in " ".join((NOTEBOOKS.parent / "README.md").read_text().split())
