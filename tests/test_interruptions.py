@@ -104,7 +104,7 @@ def test_ctrl_c_while_workers_start_says_that_nothing_is_saved(tmp_path):
 
 @pytest.mark.parametrize(("reuse", "stored"), [("v1", 2), (None, 0)])
 def test_ctrl_c_counts_the_finished_points_that_are_stored(tmp_path, reuse, stored):
-    points = "[{'s': s} for s in (0, 0, 999, 999, 999)]"
+    points = "[{'s': s} for s in (0, 0, 150, 150, 150)]"
     work = f"study.map(lambda s: time.sleep(s) or xr.Dataset(), {points}, reuse={reuse!r})"
     with start(path := project(tmp_path), 2, work) as process:
         wait_for(lambda: training(path) == 2)

@@ -100,12 +100,15 @@ def _work_through(jobs: list[Job], store: Store, on: Machines, done: dict[str, x
         return (here if stack in kept_here else submit)(call)
 
     def under_way(stack: Stack) -> bool:
-        return stack[0].work.kept and 0 < counters[stack].stat().st_size < steps[stack[0]]
+        begun = 0 < counters[stack].stat().st_size < steps[stack[0]]
+        return begun and stack[0].work.kept and not on.cluster
 
     def ask_for_checkpoints(*_: Any) -> None:
-        if on.cluster or stop.exists() or not any(map(under_way, counters)):
-            raise KeyboardInterrupt
+        """Leave Ctrl-C to the loop below, unless it is the second or that loop is held up."""
+        again = stop.exists()
         stop.touch()
+        if again or ((submit is here or kept_here) and not any(map(under_way, counters))):
+            raise KeyboardInterrupt
 
     where = (1, None) if alone else (min(on.workers, len(jobs)), on.cluster)
     with pool(*where) as (submit, capacity):
@@ -122,7 +125,9 @@ def _work_through(jobs: list[Job], store: Store, on: Machines, done: dict[str, x
                     running[start(stack)] = stack
                 if stop.exists() and not any(f.done() or under_way(s) for f, s in running.items()):
                     raise KeyboardInterrupt
-                future = wait(running, return_when=FIRST_COMPLETED).done.pop()
+                if not (finished := wait(running, 0.2, FIRST_COMPLETED).done):
+                    continue
+                future = finished.pop()
                 stack, error = running.pop(future), future.exception()
                 if isinstance(error, BrokenExecutor):
                     raise error
