@@ -96,7 +96,7 @@ def test_ctrl_c_saves_the_episodes_since_the_last_checkpoint(tmp_path, monkeypat
 
 def test_ctrl_c_while_workers_start_says_that_nothing_is_saved(tmp_path):
     with start(path := project(tmp_path), workers=2) as process:
-        assert process.stderr.readline().startswith("Training")
+        wait_for(lambda: list(path.parent.glob("tmp*/1")))
         line = ctrl_c(process)
     assert line == "Interrupted: 0 of 3 results are stored, and 0 have a checkpoint."
     assert not checkpoints(path)
