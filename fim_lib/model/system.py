@@ -64,9 +64,9 @@ class System(Parameters):
         """Refuse a method that is named almost like one of ours, since nothing would call it."""
         super().__init_subclass__(**options)
         ours = {name for name in [*vars(Parameters), *vars(System)] if not name.startswith("_")}
-        for own in (vars(base) for base in cls.__mro__ if base not in System.__mro__):
+        for base, own in ((one, vars(one)) for one in cls.__mro__ if one not in System.__mro__):
             methods = [name for name in own.keys() - ours if hasattr(own[name], "__get__")]
-            hidden = {n for n in own.get("__annotations__", ()) if callable(vars(System).get(n))}
+            hidden = {n for n in base.__annotations__ if callable(vars(System).get(n))}
             if taken := hidden | (Parameters.model_fields.keys() & methods):
                 raise TypeError(f"{cls.__name__}.{min(taken)} is a setting, and cannot be a method")
             for name, meant in product(methods, ours - own.keys()):
